@@ -1,0 +1,227 @@
+"""Name a kernel's parameters, choose the priors left out, and put values back in."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+
+from gpcox.arrays import Array, Module, namespace, static
+from gpcox.kernels.algebra import DECAYS, Kernel, Leaf, Product
+from gpcox.kernels.families import Brownian, Linear, Periodic, Stationary
+from gpcox.kernels.priors import Prior, components
+
+T = TypeVar("T")
+
+
+class Slot(Module):
+    """Stands in a kernel for the free parameter of this index."""
+
+    index: int = static()
+
+
+def bind(tree: T, values: Sequence[Array]) -> T:
+    """Replace every slot in `tree` by its value."""
+
+    def is_slot(node: Any) -> bool:
+        return isinstance(node, Slot)
+
+    return jax.tree.map(lambda n: values[n.index] if is_slot(n) else n, tree, is_leaf=is_slot)
+
+
+@dataclasses.dataclass(frozen=True)
+class Domain:
+    """What automatic priors need to know about the inputs and the size of the function."""
+
+    bounds: Sequence[tuple[float, float]]
+    families: Sequence[int]  # axes of one family share a unit, and so a length scale
+    size: float = 1.0
+    length: Callable[[Any, int], float] = lambda value, axis: float(value)
+    place: Callable[[Any, int], float] = lambda value, axis: float(value)
+    anchored: bool = False  # whether linear and Brownian kernels start from the window
+
+    def extent(self, axes: Sequence[int]) -> float:
+        spans = [self.bounds[a][1] - self.bounds[a][0] or 1.0 for a in axes]
+        return math.exp(np.mean(np.log(spans)))
+
+
+class Parameters:
+    """The table of a model's parameters, filled as its kernels are resolved."""
+
+    def __init__(self) -> None:
+        self.named: dict[str, Any] = {}  # a slot or a number, or a tuple of them
+        self.priors: list[Prior] = []
+        self.sites: list[str] = []
+
+    def add(self, name: str, value: Any, low: float = 0.0, high: float = math.inf) -> Any:
+        """Register a number, a distribution or a tuple of them. Return what stands for it."""
+        if name in self.named:
+            raise ValueError(f"Two parameters are called {name!r}. Give each kernel its own name.")
+        slots: dict[int, Slot] = {}
+
+        def register(site: str, part: Any) -> Any:
+            if not isinstance(part, dist.Distribution):
+                return part
+            if id(part) not in slots:
+                slots[id(part)] = Slot(len(self.priors))
+                self.priors.append(Prior.of(name, part, low, high))
+                self.sites.append(site)
+            return slots[id(part)]
+
+        if isinstance(value, tuple):
+            self.named[name] = tuple(register(f"{name}_{i}", p) for i, p in enumerate(value))
+        else:
+            self.named[name] = register(name, value)
+        return self.named[name]
+
+    def values(self, t: Array) -> list[Array]:
+        """The free parameters at standardised coordinates `t`, of shape (..., free)."""
+        return [prior.value(t[..., i]) for i, prior in enumerate(self.priors)]
+
+    def draw(self, rng: np.random.Generator, draws: int) -> Array:
+        """Standardised coordinates drawn from the prior."""
+        t = rng.standard_normal((draws, len(self.priors)))
+        for i, prior in enumerate(self.priors):
+            t[:, i] = prior.coordinate(prior.quantile(t[:, i]))
+        return t
+
+    def sample(self, prefix: str = "") -> list[Array]:
+        """The free parameters, as NumPyro sample sites."""
+        values = [
+            numpyro.sample(prefix + site, prior.distribution)
+            for site, prior in zip(self.sites, self.priors)
+        ]
+        for name, value in self.table(values).items():
+            if name not in self.sites and name in self.free():
+                numpyro.deterministic(prefix + name, value)
+        return values
+
+    def free(self) -> list[str]:
+        return [name for name in self.named if self.slots(name)]
+
+    def slots(self, name: str) -> list[int]:
+        value = self.named[name]
+        parts = value if isinstance(value, tuple) else (value,)
+        return [part.index for part in parts if isinstance(part, Slot)]
+
+    def table(self, values: Sequence[Array], shape: tuple[int, ...] = ()) -> dict[str, Array]:
+        """Every parameter by name, fixed ones included. Per-axis ones gain a last axis."""
+        xp = namespace(values)
+
+        def full(value: Any) -> Array:
+            if isinstance(value, tuple):
+                return xp.stack([full(part) for part in value], axis=-1)
+            return value + xp.zeros(shape)
+
+        return {name: full(bind(value, values)) for name, value in self.named.items()}
+
+    def resolve(self, kernel: Kernel, domain: Domain) -> Kernel:
+        """Return `kernel` with a name on each leaf, and a number or slot for each parameter."""
+        if not isinstance(kernel, Kernel):
+            raise TypeError(f"kernel={kernel!r} is no kernel. Try gpcox.kernels.Matern32().")
+        kernel = _share_scales(kernel)
+        leaves = kernel.leaves()
+        names = iter(_names(leaves))
+        # Automatic length scales of a sum start apart, slow before fast, to tell its parts apart.
+        rivals = Counter(leaf.dims for leaf in leaves if _is_rival(leaf))
+        seen: Counter[Any] = Counter()
+
+        def resolve(leaf: Leaf) -> Leaf:
+            name, fraction, changes = next(names), 0.1, {}
+            if _is_rival(leaf) and rivals[leaf.dims] > 1:
+                fraction = 0.25 / 10 ** seen[leaf.dims]
+                seen[leaf.dims] += 1
+            for key, value in leaf.parameters().items():
+                value = _complete(leaf, key, value, domain, fraction)
+                if key != "origin":
+                    value = self.add(f"{name}_{key}" if name else key, value, *leaf.bounds(key))
+                changes[key] = value
+            return leaf.replace(name=name, **changes)
+
+        return kernel.map_leaves(resolve)
+
+
+def _is_rival(leaf: Leaf) -> bool:
+    return isinstance(leaf, Stationary) and leaf.lengthscale is None
+
+
+def _names(leaves: list[Leaf]) -> list[str]:
+    kinds = [type(leaf).__name__.lower() for leaf in leaves if leaf.name is None]
+    names, seen = [], Counter[str]()
+    for leaf in leaves:
+        kind = type(leaf).__name__.lower()
+        seen[kind] += leaf.name is None
+        automatic = f"{kind}_{seen[kind]}" if kinds.count(kind) > 1 else kind
+        names.append(leaf.name if leaf.name is not None else automatic if kinds[1:] else "")
+    return names
+
+
+def _share_scales(kernel: Kernel) -> Kernel:
+    """Leave a product one automatic scale, since the data cannot tell two apart."""
+
+    def share(node: Any) -> Any:
+        if not isinstance(node, Product):
+            return node
+        parts, scaled = [], False
+        for part in map(_share_scales, node.parts):
+            if scaled and isinstance(part, Leaf) and part.scale is None:
+                part = part.replace(scale=1.0)
+            scaled |= any(leaf.scale is None for leaf in part.leaves())
+            parts.append(part)
+        return Product(tuple(parts))
+
+    return jax.tree.map(share, kernel, is_leaf=lambda node: isinstance(node, Leaf | Product))
+
+
+def _complete(leaf: Leaf, key: str, value: Any, domain: Domain, fraction: float) -> Any:
+    """One parameter in the domain's units, with an automatic prior where it was left out."""
+    axes = leaf.axes(len(domain.bounds))
+    if key == "origin":
+        if value is None and domain.anchored:
+            share = 0.0 if isinstance(leaf, Brownian) else 0.5
+            return tuple(float(np.interp(share, (0, 1), domain.bounds[a])) for a in axes)
+        origins = value if isinstance(value, tuple) else (value,) * len(axes)
+        return value and tuple(domain.place(origin, a) for origin, a in zip(origins, axes))
+
+    is_length = key in ("period", "step") or (key == "lengthscale" and leaf.far(axes[0]) == DECAYS)
+
+    def automatic(axes: Sequence[int]) -> Any:
+        if is_length:
+            return dist.LogNormal(math.log(fraction * domain.extent(axes)), 1.2)
+        if key == "scale":
+            power = 0.5 if isinstance(leaf, Brownian) else 1.0 if isinstance(leaf, Linear) else 0.0
+            return dist.Exponential(domain.extent(axes) ** power / domain.size)
+        if key == "rho":
+            return dist.Uniform(0.0, 1.0)
+        return dist.LogNormal(0.0 if isinstance(leaf, Periodic) else math.log(2), 0.7)
+
+    def complete(part: Any, axes: Sequence[int]) -> Any:
+        if part is None:
+            return automatic(axes)
+        if isinstance(part, dist.Distribution):
+            return jax.tree.map(lambda leaf: leaf, part)  # a copy, since one object is one slot
+        if isinstance(part, jax.core.Tracer):
+            return part
+        return domain.length(part, axes[0]) if is_length else float(part)
+
+    if isinstance(value, dist.Distribution) and len(value.shape()) == 1:
+        value = components(value)
+    if isinstance(value, tuple) or np.ndim(value) == 1:
+        if len(value) != len(axes) or not is_length:
+            raise ValueError(
+                f"{type(leaf).__name__} has {len(value)} values of {key} for {len(axes)} axes. "
+                "Give one value, or for a length one per axis."
+            )
+        return tuple(complete(part, [axis]) for part, axis in zip(value, axes))
+    families = [domain.families[axis] for axis in axes]
+    if value is None and is_length and len(set(families)) > 1:
+        shared = {f: automatic([a for a, g in zip(axes, families) if g == f]) for f in families}
+        return tuple(shared[family] for family in families)
+    return complete(value, axes)

@@ -1,0 +1,113 @@
+"""A scalar prior, seen in the standardised, unbounded coordinate in which inference works."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+import numpyro.distributions as dist
+from scipy.special import ndtr, ndtri
+
+from gpcox.arrays import Array, Module, namespace, static
+
+# Closed forms spare the usual priors the compilation that drawing from them would cost.
+_QUANTILES: dict[type, Callable[[Any, Array], Array]] = {
+    dist.Normal: lambda d, p: float(d.loc) + float(d.scale) * ndtri(p),
+    dist.LogNormal: lambda d, p: np.exp(float(d.loc) + float(d.scale) * ndtri(p)),
+    dist.HalfNormal: lambda d, p: float(d.scale) * ndtri((1 + p) / 2),
+    dist.Exponential: lambda d, p: -np.log1p(-p) / float(d.rate),
+    dist.Uniform: lambda d, p: float(d.low) + p * (float(d.high) - float(d.low)),
+}
+_SCORES = np.linspace(-4, 4, 161)
+
+
+class Prior(Module):
+    """`value(t)` maps a roughly standard-normal `t` onto the distribution's support."""
+
+    distribution: Any
+    low: float
+    high: float
+    centre: float
+    spread: float
+    quantiles: Array
+    bounded: tuple[bool, bool] = static()
+
+    @classmethod
+    def of(cls, name: str, distribution: Any, low: float, high: float) -> Prior:
+        """Check a user's distribution, and cut it to the parameter's range."""
+        if distribution.shape() != () or distribution.support.is_discrete:
+            raise ValueError(
+                f"The prior of {name} must be a continuous distribution of one number, "
+                f"not a {type(distribution).__name__} of shape {distribution.shape()}."
+            )
+        low = max(low, float(getattr(distribution.support, "lower_bound", -math.inf)))
+        high = min(high, float(getattr(distribution.support, "upper_bound", math.inf)))
+        if type(distribution) in _QUANTILES:
+            values = _QUANTILES[type(distribution)](distribution, ndtr(_SCORES))
+        else:
+            draws = np.asarray(distribution.sample(jax.random.key(0), (50_000,)), float)
+            values = np.quantile(draws, ndtr(_SCORES))
+        inside = (values > low) & (values < high)
+        if inside.sum() < 10:
+            raise ValueError(f"The prior of {name} has next to no mass from {low} to {high}.")
+        levels = ndtr(_SCORES[inside])
+        levels = (levels - levels[0]) / (levels[-1] - levels[0])
+        values = values if inside.all() else np.interp(ndtr(_SCORES), levels, values[inside])
+        prior = cls(distribution, low, high, 0.0, 1.0, values, (low > -math.inf, high < math.inf))
+        below, centre, above = prior.coordinate(prior.quantile(np.array([-1.0, 0.0, 1.0])))
+        return prior.replace(centre=float(centre), spread=float(above - below) / 2)
+
+    def quantile(self, score: Array) -> Array:
+        """The value that lies as far into the prior as `score` lies into a standard normal."""
+        return np.interp(score, _SCORES, self.quantiles)
+
+    def _transform(self, t: Array) -> tuple[Array, Array]:
+        xp = namespace(t)
+        u = self.centre + self.spread * t
+        if all(self.bounded):
+            up, down = -xp.logaddexp(0.0, -u), -xp.logaddexp(0.0, u)
+            return self.low + (self.high - self.low) * xp.exp(up), up + down
+        if any(self.bounded):
+            return (self.low + xp.exp(u) if self.bounded[0] else self.high - xp.exp(u)), u
+        return u, 0.0
+
+    def value(self, t: Array) -> Array:
+        return self._transform(t)[0]
+
+    def coordinate(self, value: Array) -> Array:
+        """The inverse of `value`."""
+        u = value
+        if any(self.bounded):
+            above = np.log(np.maximum(value - self.low, 1e-300)) if self.bounded[0] else 0.0
+            below = np.log(np.maximum(self.high - value, 1e-300)) if self.bounded[1] else 0.0
+            u = above - below if self.bounded[0] else below
+        return (u - self.centre) / self.spread
+
+    def log_density(self, t: Array) -> Array:
+        """The log density of `t`, up to a constant."""
+        if type(self.distribution) in (dist.LogNormal, dist.Normal) and self._whole():
+            return -(t**2) / 2
+        value, log_jacobian = self._transform(t)
+        return self.distribution.log_prob(value) + log_jacobian
+
+    def _whole(self) -> bool:
+        return self.bounded == (isinstance(self.distribution, dist.LogNormal), False)
+
+
+def components(distribution: Any) -> tuple[Any, ...]:
+    """Split a distribution over a vector of independent numbers into scalar ones."""
+    (size,) = distribution.shape()
+    while isinstance(distribution, dist.Independent | dist.ExpandedDistribution):
+        distribution = distribution.base_dist
+    return tuple(
+        type(distribution)(
+            **{
+                key: float(np.broadcast_to(getattr(distribution, key), size)[i])
+                for key in distribution.arg_constraints
+            }
+        )
+        for i in range(size)
+    )

@@ -1,0 +1,1 @@
+"""Events, counts, windows, dates and units: checked once, in NumPy."""

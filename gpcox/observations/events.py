@@ -1,0 +1,212 @@
+"""Events at points in time, in space, or both."""
+
+from __future__ import annotations
+
+import copy
+import math
+import numbers
+from typing import Any
+
+import numpy as np
+
+from gpcox.observations import precision
+from gpcox.observations.axes import Frame, columns, is_duration
+from gpcox.observations.counts import Counts, checked_edges, extent
+from gpcox.observations.windows import Window, split
+
+MAX_BINS = 20_000_000
+_CALENDAR = (
+    *("1 second", "10 seconds", "1 minute", "10 minutes", "1 hour", "6 hours", "1 day", "1 week"),
+    *("1 month", "3 months", "1 year", "5 years", "25 years", "100 years"),
+)
+
+
+class Events:
+    """Events at `points`: numbers or dates (n,), an array (n, d), a table, or a dict of columns.
+
+    `window` is where events were watched for: per axis a (start, end) pair or a list of pairs,
+    with a polygon standing for the first two axes. By default it is the span of the points. An
+    event outside it is an error, unless `crop` is set: `left_out` then counts them.
+    `groups` labels each event. `trials` is the number of repeats, or each event's trial label.
+    `lonlat` declares the first two coordinates to be degrees, to be projected to km.
+    `unit` is the unit in which rates are reported.
+    """
+
+    frame: Frame
+    window: Window
+    x: np.ndarray  # (n, d) model coordinates, sorted
+    groups: tuple[Any, ...] | None
+    member: np.ndarray  # each event's group, as an index
+    trials: int
+    left_out: int
+    ticks: tuple[Any, ...]  # per axis, the step to which the points were rounded, or None
+
+    def __init__(
+        self,
+        points: Any,
+        window: Any = None,
+        *,
+        groups: Any = None,
+        trials: Any = 1,
+        lonlat: bool = False,
+        crop: bool = False,
+        unit: str | None = None,
+        timezone: str | None = None,
+    ) -> None:
+        names, values = columns(points)
+        limits = split(window, len(values))[1]
+        if lonlat:
+            names[:2] = [name or default for name, default in zip(names, ("longitude", "latitude"))]
+        samples = [[v] if given is None else [v, given] for v, given in zip(values, limits)]
+        self.frame = Frame.of(names, samples, unit, timezone)
+        x = self.frame.encode(points)
+        self.ticks = tuple(precision.tick(a, column) for a, column in zip(self.frame.axes, x.T))
+        if lonlat:
+            x, window = self._project(x, window)
+        spans = [precision.span(*args) for args in zip(self.frame.axes, x.T, self.ticks)]
+        self.window = Window.of(window, self.frame, spans)
+        if any(not high > low for low, high in self.window.bounds):
+            raise ValueError(f"{len(x)} events span no window. Give one, as window=(start, end).")
+        inside = self.window.contains(x)
+        self.left_out = int((~inside).sum())
+        if self.left_out and not crop:
+            row = int(np.argmin(inside))
+            place = ", ".join(str(column[0]) for column in self.frame.decode(x[[row]]).values())
+            raise ValueError(
+                f"The event in row {row}, at {place}, lies outside the window ({self.left_out} "
+                "in all). Widen the window, or leave them out with crop=True."
+            )
+        self.groups, member = _labels("groups", groups, len(x))
+        if not isinstance(trials, numbers.Number):
+            trials = len(_labels("trials", trials, len(x))[0] or [0])
+        if not isinstance(trials, numbers.Integral) or trials < 1:
+            raise ValueError(f"trials={trials!r} must be a whole number, or a label per event.")
+        self.trials = int(trials)
+        self._store(x[inside], member[inside])
+
+    def _project(self, x: np.ndarray, window: Any) -> tuple[np.ndarray, Any]:
+        if x.shape[1] < 2 or not len(x):
+            raise ValueError("lonlat=True needs events with a longitude and a latitude.")
+        self.frame = self.frame.projected(x[:, 0], x[:, 1])
+        self.ticks = (None, None, *self.ticks[2:])
+        planar = np.column_stack([self.frame.project(x[:, :2]), x[:, 2:]])
+        polygon, limits = split(window, x.shape[1])
+        if polygon is None and limits[0] is None and self.frame.centre is not None:
+            east = (x[:, 0] - self.frame.centre[0] + 180) % 360 - 180 + self.frame.centre[0]
+            window = [(east.min(), east.max()), (x[:, 1].min(), x[:, 1].max()), *limits[2:]]
+        return planar, window
+
+    def _store(self, x: np.ndarray, member: np.ndarray) -> None:
+        """Sorting makes every result independent of the order of the rows."""
+        if x.shape[1] == 1 and self.groups is None:
+            self.x, self.member = np.sort(x, axis=0), member
+        else:
+            order = np.lexsort((member, *x.T[::-1]))
+            self.x, self.member = x[order], member[order]
+
+    def moved(self, x: np.ndarray, member: np.ndarray, window: Window) -> Events:
+        """Other events, at exact model coordinates, with this data set's axes and groups."""
+        new = copy.copy(self)
+        new.window, new.left_out, new.ticks = window, 0, (None,) * x.shape[1]
+        new._store(x, member)
+        return new
+
+    @property
+    def points(self) -> Any:
+        """The events, sorted: an array (n,) or (n, d), or a dict of columns if one holds dates."""
+        table = self.frame.decode(self.x)
+        if len(table) == 1:
+            return next(iter(table.values()))
+        dated = any(axis.dated for axis in self.frame.axes)
+        return table if dated else np.column_stack(list(table.values()))
+
+    def spread(self) -> Events:
+        """The events moved evenly within their recording step, so that ties make no spikes."""
+        if not any(self.ticks):
+            return self
+        return self.moved(precision.spread(self), self.member, self.window)
+
+    def bin(self, bins: Any = None) -> Counts:
+        """Count the events in bins: a number of bins, edges or a duration, or one per axis."""
+        ndim = len(self.frame.axes)
+        per_axis = ndim > 1 and isinstance(bins, tuple | list)
+        specs = list(bins) if per_axis else [bins] * ndim
+        if len(specs) != ndim:
+            raise ValueError(f"bins has {len(specs)} entries for {ndim} axes. Give one per axis.")
+        cuts = [self._cuts(axis, spec) for axis, spec in enumerate(specs)]
+        if (size := math.prod(len(c) - 1 for c in cuts)) > MAX_BINS:
+            raise ValueError(f"{size:,} bins are over the limit of {MAX_BINS:,}. Use wider bins.")
+        box = Window(tuple(c[None, [0, -1]] for c in cuts))
+        if len(self.x) and not box.contains(np.array([self.x.min(0), self.x.max(0)])).all():
+            raise ValueError(
+                f"The bins miss {(~box.contains(self.x)).sum()} events. Extend the edges, or "
+                "make the Events with a smaller window and crop=True."
+            )
+        data = Counts.blank(self, cuts, self.window)
+        index = self.member.astype(np.int64) * size + data.locate(self.x)
+        counts = np.bincount(index, minlength=data.counts.size).reshape(data.shape).astype(float)
+        stranded = (counts > 0) & (data.volume == 0)
+        if stranded.any():  # events on the closing border of the window, at a bin's opening edge
+            from scipy.ndimage import distance_transform_edt
+
+            nearest = distance_transform_edt(data.volume == 0, None, False, True)
+            target = np.ravel_multi_index(tuple(nearest), data.bin_shape).ravel()
+            index += target[index % size] - index % size
+            counts = np.bincount(index, minlength=counts.size).reshape(data.shape).astype(float)
+        counts[..., data.volume == 0] = np.nan
+        return data.replace(counts=counts, exposure=data.exposure * self.trials)
+
+    def _cuts(self, index: int, spec: Any) -> np.ndarray:
+        axis, (low, high) = self.frame.axes[index], self.window.bounds[index]
+        spec = self._automatic(index) if spec is None else spec
+        if is_duration(spec):
+            return axis.steps(low, high, spec)
+        if np.ndim(spec):
+            return checked_edges(axis, spec)
+        if not isinstance(spec, numbers.Integral) or not 0 < int(spec) <= MAX_BINS:
+            raise ValueError(
+                f"bins={spec!r} must be a whole number up to {MAX_BINS:,}, edges, or a duration."
+            )
+        return np.linspace(low, high, int(spec) + 1)
+
+    def _automatic(self, index: int) -> Any:
+        """Bins that hold a few events each, about square in space, by the calendar in time."""
+        spans = np.diff(self.window.bounds).ravel()
+        axis, tick = self.frame.axes[index], self.ticks[index]
+        each = max(len(self) / len(self.groups or [0]), 1)
+        target = float(np.clip(2 ** round(math.log2(4 * math.sqrt(each))), 64, 512))
+        if len(spans) > 1:
+            target = 24 if each < 1000 or len(spans) > 2 else 48
+            if index < 2 and self.frame.time not in (0, 1):
+                target *= np.clip(math.sqrt(spans[index] / spans[1 - index]), 1 / 4, 4)
+        shortest = axis.length(tick) if tick else 0.0
+        if axis.dated:
+            width = max(spans[index] / (2 * target), 0.99 * shortest)
+            step = next((s for s in _CALENDAR if axis.length(s) >= width), None)
+            if step and spans[index] / axis.length(step) >= min(8, spans[index] / width):
+                return step
+        elif shortest:
+            width = shortest * math.ceil(spans[index] / shortest / (2 * target) - 1e-6)
+            return axis.steps(*self.window.bounds[index], width)
+        return round(target + 1e-6)
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    def __repr__(self) -> str:
+        cropped = f", {self.left_out:,} left out" if self.left_out else ""
+        return f"<Events: {len(self):,} events, {extent(self)}{cropped}>"
+
+
+def _labels(name: str, labels: Any, size: int) -> tuple[tuple[Any, ...] | None, np.ndarray]:
+    if labels is None:
+        return None, np.zeros(size, np.int16)
+    import pandas as pd
+
+    if np.shape(labels) != (size,):
+        raise ValueError(f"{name} has shape {np.shape(labels)}. Give {size} labels, one per event.")
+    member, unique = pd.factorize(pd.Series(labels), sort=True)
+    if (member < 0).any():
+        raise ValueError(f"Row {member.argmin()} of {name} is missing. Give each event a label.")
+    plain = (u if isinstance(u, str | int | float) else str(u) for u in unique.tolist())
+    return tuple(plain), member.astype(np.int32)
