@@ -10,9 +10,9 @@ if TYPE_CHECKING:
     from gpcox.inference.joint import MGVI
     from gpcox.observations.counts import Counts
     from gpcox.observations.events import Events
-    from gpcox.posterior.answers import Posterior
     from gpcox.posterior.estimate import Estimate
-    from gpcox.process import CoxProcess, fit_many, load
+    from gpcox.process import CoxProcess, fit_many
+    from gpcox.results import Posterior, load
 
 __version__ = "0.1.0"
 __all__ = [
@@ -39,9 +39,9 @@ _HOMES = {
     "inference.joint": ("MGVI",),
     "observations.counts": ("Counts",),
     "observations.events": ("Events",),
-    "posterior.answers": ("Posterior",),
     "posterior.estimate": ("Estimate",),
-    "process": ("CoxProcess", "fit_many", "load"),
+    "process": ("CoxProcess", "fit_many"),
+    "results": ("Posterior", "load"),
 }
 
 

@@ -186,6 +186,15 @@ class Axis:
         number, unit = duration(value)
         return number * MICROSECONDS[unit] / MICROSECONDS[self.unit]
 
+    def step_of(self, edges: np.ndarray) -> str | float:
+        """The usual step between `edges`: a duration if they follow the calendar."""
+        width = float(np.median(np.diff(edges)))
+        for code, unit in (("M", "month"), ("D", "day")) if self.dated else ():
+            dates = self.decode(edges, clock=True)
+            if (dates == dates.astype(f"M8[{code}]")).all():
+                return f"{round(width / self.length(unit))} {unit}s"
+        return width
+
     def steps(self, start: float, stop: float, step: Any, align: bool = True) -> np.ndarray:
         """Edges `step` apart that cover the range. Days and longer follow the calendar."""
         width = self.length(step)

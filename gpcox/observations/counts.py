@@ -87,18 +87,14 @@ class Counts:
         window = Window(tuple(c[None, [0, -1]] for c in cuts), shapely.union_all(shapes))
         self = cls.__new__(cls)
         self._place(frame, window, cuts, tuple(shapes), groups)
-        if times is not None and np.shape(exposure) == (len(shapes),):
-            exposure = np.asarray(exposure)[:, None]
         self._fill(counts, exposure, None)
-        if exposure is not None:
-            self.exposure /= shapely.area(shapes).reshape(-1, *[1] * (len(cuts) - 2))
         return self
 
     @classmethod
-    def blank(cls, like: Any, cuts: Sequence[np.ndarray], window: Window) -> Counts:
-        """Unobserved boxes, in the coordinates and with the groups of other data."""
+    def blank(cls, like: Any, cuts: Any, window: Window, regions: Any = None) -> Counts:
+        """Unobserved bins, in the coordinates and with the groups of other data."""
         self = cls.__new__(cls)
-        self._place(like.frame, window, tuple(cuts), None, like.groups)
+        self._place(like.frame, window, tuple(cuts), regions, like.groups)
         self._fill(np.full(self.shape, np.nan), None, None)
         return self
 
@@ -120,7 +116,12 @@ class Counts:
         refuse("count", self.counts, known & (self.counts < 0), "Use NaN for an unobserved bin.")
         refuse("count", self.counts, known & ~whole, "Give whole numbers of events, not rates.")
         self.weighted = exposure is not None
-        self.exposure = self.per_bin("exposure", 1.0 if exposure is None else exposure)
+        areas: Any = 1.0
+        if self.regions is not None and exposure is not None:
+            areas = np.reshape([r.area for r in self.regions], (-1, *[1] * (len(self.cuts) - 2)))
+            if np.shape(exposure) == (len(areas),):
+                exposure = np.reshape(exposure, areas.shape)
+        self.exposure = self.per_bin("exposure", 1.0 if exposure is None else exposure) / areas
         self.live = np.ones(self.shape)
         if live_time is not None:
             if is_duration(np.ravel(live_time)[0]):
@@ -134,6 +135,12 @@ class Counts:
             factor[~usable] = 0.0
         unwatched = (self.counts > 0) & (self.effort == 0)
         refuse("count", self.counts, unwatched, "Its bin has no exposure, or is outside the window.")
+
+    def exposed(self, exposure: Any) -> Counts:
+        """The same bins and counts with another exposure."""
+        new = self.replace()
+        new._fill(self.counts, exposure, None)
+        return new
 
     def per_bin(self, name: str, values: Any) -> np.ndarray:
         """`values` as a new array of the counts' shape."""

@@ -18,11 +18,11 @@ def is_field(covariate: Any) -> bool:
     return callable(covariate) or bool(getattr(covariate, "coords", None))
 
 
-def per_bin(name: str, values: Any, data: Counts) -> np.ndarray:
-    """A value per bin. Unobserved bins may lack one, and take the mean."""
+def per_bin(name: str, values: Any, data: Counts, complete: bool = False) -> np.ndarray:
+    """A value per bin. Unless it must be `complete`, unobserved bins that lack one get the mean."""
     values = data.per_bin(f"covariate {name!r}", values)
     missing = ~(abs(values) < NO_DATA)
-    refuse(f"covariate {name!r}", values, missing & (data.observed | missing.all()), _REMEDY)
+    refuse(f"covariate {name!r}", values, missing & (data.observed | complete), _REMEDY)
     return np.where(missing, values[~missing].mean(), values)
 
 
@@ -72,9 +72,10 @@ def _look_up(name: str, raster: Any, frame: Frame, x: np.ndarray, needed: Any) -
 
 
 def on_cells(
-    name: str, covariate: Any, frame: Frame, window: Window, cells: Edges, watched: np.ndarray
+    name: str, covariate: Any, frame: Frame, window: Window, cells: Edges
 ) -> tuple[np.ndarray, np.ndarray]:
     """The mean in each cell, and per axis the share of the variance that hides within cells."""
+    watched = window.measure(cells) > 0
     ndim, shape = len(cells), watched.shape
     count = int(np.clip((4e6 / watched.size) ** (1 / ndim), 1, 7 if ndim == 1 else 4))
     offsets = (np.arange(count) + 0.5) / count

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 import numbers
 from typing import Any
@@ -12,7 +11,7 @@ import numpy as np
 from gpcox.observations import precision
 from gpcox.observations.axes import Frame, columns, is_duration
 from gpcox.observations.counts import Counts, checked_edges, extent
-from gpcox.observations.windows import Window, split
+from gpcox.observations.windows import Edges, Window, split
 
 MAX_BINS = 20_000_000
 _CALENDAR = (
@@ -104,12 +103,14 @@ class Events:
             order = np.lexsort((member, *x.T[::-1]))
             self.x, self.member = x[order], member[order]
 
-    def moved(self, x: np.ndarray, member: np.ndarray, window: Window) -> Events:
-        """Other events, at exact model coordinates, with this data set's axes and groups."""
-        new = copy.copy(self)
-        new.window, new.left_out, new.ticks = window, 0, (None,) * x.shape[1]
-        new._store(x, member)
-        return new
+    @classmethod
+    def exact(cls, like: Any, x: np.ndarray, member: Any, window: Window, trials: int) -> Events:
+        """Events at exact model coordinates, with the axes and groups of other data."""
+        self = cls.__new__(cls)
+        self.frame, self.groups, self.window, self.trials = like.frame, like.groups, window, trials
+        self.left_out, self.ticks = 0, (None,) * x.shape[1]
+        self._store(x, member)
+        return self
 
     @property
     def points(self) -> Any:
@@ -124,7 +125,7 @@ class Events:
         """The events moved evenly within their recording step, so that ties make no spikes."""
         if not any(self.ticks):
             return self
-        return self.moved(precision.spread(self), self.member, self.window)
+        return Events.exact(self, precision.spread(self), self.member, self.window, self.trials)
 
     def bin(self, bins: Any = None) -> Counts:
         """Count the events in bins: a number of bins, edges or a duration, or one per axis."""
@@ -133,7 +134,10 @@ class Events:
         specs = list(bins) if per_axis else [bins] * ndim
         if len(specs) != ndim:
             raise ValueError(f"bins has {len(specs)} entries for {ndim} axes. Give one per axis.")
-        cuts = [self._cuts(axis, spec) for axis, spec in enumerate(specs)]
+        return self.tally([self._cuts(axis, spec) for axis, spec in enumerate(specs)])
+
+    def tally(self, cuts: Edges) -> Counts:
+        """Count the events between edges that are in model coordinates."""
         if (size := math.prod(len(c) - 1 for c in cuts)) > MAX_BINS:
             raise ValueError(f"{size:,} bins are over the limit of {MAX_BINS:,}. Use wider bins.")
         box = Window(tuple(c[None, [0, -1]] for c in cuts))

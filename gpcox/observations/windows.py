@@ -75,7 +75,12 @@ class Window:
         polygon, limits = split(window, len(frame.axes))
         intervals = []
         for axis, given, fallback in zip(frame.axes, limits, default):
-            pairs = np.reshape(fallback if given is None else axis.encode(given), (-1, 2))
+            if given is not None and any(limit is None for limit in given):  # an open end
+                ends = np.tile(fallback, len(given) // 2)
+                flat = [end if g is None else axis.encode([g])[0] for g, end in zip(given, ends)]
+            else:
+                flat = fallback if given is None else axis.encode(given)
+            pairs = np.reshape(flat, (-1, 2))
             if given is not None and not (np.isfinite(pairs).all() and (np.diff(pairs) > 0).all()):
                 raise ValueError(
                     f"The window of {axis.name!r}, {given!r:.80}, must be finite, and each "
@@ -94,9 +99,7 @@ class Window:
 
         from gpcox.observations import polygons
 
-        if polygon is None:
-            (west, east), (south, north) = intervals[0].T, intervals[1].T
-            polygon = list(shapely.box(west[:, None], south, east[:, None], north).ravel())
+        polygon = cls(tuple(intervals)).footprint() if polygon is None else polygon
         polygon = polygons.project(shapely.union_all(polygons.read(polygon)), frame)
         box = np.reshape(polygon.bounds, (2, 2)).T
         return cls((box[:1], box[1:], *intervals[2:]), polygon)
@@ -110,6 +113,13 @@ class Window:
         intervals = list(self.intervals)
         intervals[axis] = np.array([[start, stop]])
         return Window(tuple(intervals), self.polygon)
+
+    def footprint(self) -> Any:
+        """The intervals of the first two axes, as a polygon."""
+        import shapely
+
+        (west, east), (south, north) = self.intervals[0].T, self.intervals[1].T
+        return shapely.union_all(shapely.box(west[:, None], south, east[:, None], north))
 
     def contains(self, x: np.ndarray) -> np.ndarray:
         inside = np.ones(len(x), bool)

@@ -1,0 +1,40 @@
+"""A rough first look at the counts, so that a fit starts near its answer on a grid that suits."""
+
+import math
+
+import numpy as np
+
+from gpcox.observations.counts import Counts
+
+
+def pilot(data: Counts) -> tuple[float, list[float]] | None:
+    """The sd of the log rate, and per axis the lag at which its correlation halves.
+
+    None if the counts show no clear pattern.
+    """
+    if data.regions is not None:
+        return None
+    shape = (-1, *data.bin_shape)
+    counts = np.where(data.observed, data.counts, 0).reshape(shape).sum(0)
+    effort = np.where(data.observed, data.effort, 0).reshape(shape).sum(0)
+    while counts.mean() < 1 and max(counts.shape) >= 32:
+        for axis in np.flatnonzero(np.array(counts.shape) >= 16):
+            starts = np.arange(0, counts.shape[axis], 2)
+            counts, effort = (np.add.reduceat(a, starts, axis) for a in (counts, effort))
+    seen = effort > 0.3 * effort.mean()
+    if seen.sum() < 8:
+        return None
+    level = np.log((counts + 0.5) / np.where(seen, effort, 1))
+    level = np.where(seen, level - level[seen].mean(), 0)
+    total, signal, widths = (level**2).sum() / seen.sum(), 0.0, []
+    for axis, cuts in enumerate(data.cuts):
+        values = np.moveaxis(level, axis, 0).reshape(level.shape[axis], -1)
+        lags = np.unique(np.geomspace(1, max(len(values) // 2, 1), 30).round().astype(int))
+        products = (np.vdot(values[lag:], values[:-lag]) / seen.sum() for lag in lags)
+        first = next(products)
+        if first < 3 * total / math.sqrt(seen.sum()):
+            return None
+        lag = next((lag for lag, value in zip(lags[1:], products) if value < first / 2), lags[-1])
+        signal = max(signal, first)
+        widths.append((lag - 0.5) * (cuts[-1] - cuts[0]) / len(values))
+    return math.sqrt(signal), widths

@@ -1,0 +1,240 @@
+"""One fit from start to finish: approximate, audit the grid, draw, and package the result."""
+
+from __future__ import annotations
+
+import numbers
+import sys
+import warnings
+from typing import Any
+
+import jax
+import numpy as np
+from tqdm import tqdm
+
+from gpcox.component import joint_draws
+from gpcox.field.effects import reported
+from gpcox.field.layout import Layout, Specification
+from gpcox.field.pilot import pilot
+from gpcox.field.terms import along
+from gpcox.inference import methods, nested
+from gpcox.inference.problem import Draws, Report
+from gpcox.kernels.algebra import DECAYS, FLAT, Sum
+from gpcox.kernels.parameters import Slot
+from gpcox.posterior.diagnostics import Diagnostics
+from gpcox.results import Posterior
+
+METHODS = ("mgvi", "joint-mgvi", "map", "nuts")
+MAX_DRAWS, MAX_VALUES = 100_000, 500_000_000  # the second is draws times cells
+
+
+def start(spec: Specification) -> tuple[np.ndarray, Layout]:
+    """Where a fit starts, and the first layout."""
+    priors = spec.parameters.priors
+    t, spread = np.zeros(len(priors)), np.ones(len(priors))
+    small = len(spec.data.cuts) == 1 and spec.data.counts.size <= 1024 and spec.events is None
+    leaves = spec.terms[0].kernel.leaves() if spec.terms else []
+    alone = len(leaves) == 1 and all(term.grouped for term in spec.terms[1:])
+    if alone and leaves[0].far(0) == DECAYS and (guess := pilot(spec.data)):
+        lengths = getattr(leaves[0], "lengthscale", None)
+        found = zip(lengths, guess[1]) if isinstance(lengths, tuple) else [(lengths, np.mean(guess[1]))]
+        for slot, value in [(leaves[0].scale, guess[0]), *found]:
+            if isinstance(slot, Slot):
+                prior = priors[slot.index]
+                t[slot.index] = prior.coordinate(np.clip(value, *prior.quantiles[[0, -1]]))
+    # Small series are padded for the whole prior, so that their size does not depend on the data.
+    if not small:
+        spread = np.array([min(1.0, 0.25 / prior.spread) for prior in priors])
+    likely = (0 if small else t) + spread * _scores(len(t))
+    return t, spec.start(spec.parameters.values(likely))
+
+
+def _scores(size: int) -> np.ndarray:
+    scores = np.random.default_rng(0).standard_normal((32, size))
+    return np.concatenate([scores, -scores]) / scores.std(axis=0)
+
+
+class Run:
+    """The state of one fit, which may move to a better layout as it goes."""
+
+    def __init__(
+        self, spec: Specification, layout: Layout, t: np.ndarray, draws: int | None, seed: int
+    ) -> None:
+        for name, value, least in (("draws", 1 if draws is None else draws, 1), ("seed", seed, 0)):
+            if not isinstance(value, numbers.Integral) or value < least:
+                raise ValueError(f"{name}={value!r} must be a whole number from {least} up.")
+        self.spec, self.layout, self.t, self.asked, self.seed = spec, layout, t, draws, int(seed)
+        self.rng = np.random.default_rng(seed)
+        self.history: list[dict[str, Any]] = []
+        self.enlarged = 0
+        if not self._fits(layout):
+            raise ValueError(
+                f"{self.draws:,} draws of {_cells(layout):,} cells are over the limit of "
+                f"{MAX_DRAWS:,} draws and {MAX_VALUES:,} values. Ask for fewer draws or wider bins."
+            )
+
+    @property
+    def draws(self) -> int:
+        return self.asked or int(np.clip(round(6e7 / _cells(self.layout), -2), 100, 1000))
+
+    def _fits(self, layout: Layout) -> bool:
+        return (self.asked or 0) <= min(MAX_DRAWS, MAX_VALUES / _cells(layout))
+
+    def _revise(self, t: np.ndarray) -> bool:
+        """Move to a better layout if the parameters `t` call for one."""
+        layout = self.spec.revise(self.layout, self.spec.parameters.values(t))
+        if layout is self.layout or self.enlarged >= 6 or not self._fits(layout):
+            return False
+        self.layout, self.enlarged = layout, self.enlarged + 1
+        return True
+
+    def approximate(self, limit: int, report: Report, mode: bool = False) -> nested.Gaussian:
+        while True:
+            fit = nested.approximate(self.layout.model, self.t, self.rng, limit, report, mode)
+            self.t, self.history = fit.t, self.history + fit.history
+            spread = 0 if mode else _scores(len(fit.t)) @ np.linalg.cholesky(fit.covariance).T
+            cut_off = not fit.converged and limit < 20
+            if cut_off or not self._revise(fit.t + np.zeros((64, 1)) + spread):
+                return fit
+
+    def __call__(self, method: str, limit: int, progress: bool | None) -> Posterior:
+        if method not in METHODS:
+            raise ValueError(f"method={method!r} is unknown. Choose from {', '.join(METHODS)}.")
+        if not isinstance(limit, numbers.Integral) or limit < 1:
+            raise ValueError(f"max_iterations={limit!r} must be a whole number from 1 up.")
+        shown = sys.stderr.isatty() or "ipykernel" in sys.modules if progress is None else progress
+        with tqdm(desc=method, unit=" steps", disable=not shown, leave=False) as bar:
+
+            def report(text: str) -> None:
+                bar.set_postfix_str(text, refresh=False)
+                bar.update()
+
+            draws, converged = self._draw(method, limit, report)
+        posterior = self._package(method, draws, converged)
+        if not posterior.diagnostics.ok:
+            warnings.warn(str(posterior.diagnostics), RuntimeWarning, stacklevel=4)
+        return posterior
+
+    def _draw(self, method: str, limit: int, report: Report) -> tuple[Draws, bool]:
+        while True:
+            if method == "joint-mgvi":
+                draws, self.history = joint_draws(
+                    self.spec, self.layout, self.draws, self.seed, limit, report
+                )
+                converged = bool(draws.facts.pop("converged"))
+            else:
+                fit = self.approximate(limit, report, method == "map")
+                draw = {"mgvi": methods.mgvi, "nuts": methods.nuts, "map": methods.mode}[method]
+                large = self.draws * self.layout.model.size > 10_000_000
+                draws = draw(fit, self.draws, self.rng, report, np.float32 if large else float)
+                # Exact chains need no converged start, so long as they were given a fair one.
+                converged = fit.converged or ("r_hat" in draws.facts and limit >= 50)
+                draws.facts["cg_iterations"] = sum(fit.solves)
+                draws.facts["unsolved"] = sum(n >= nested.CG_LIMIT for n in fit.solves[-self.draws // 2 :])
+            # Real draws can reach further than the Gaussian did.
+            if not converged or self._audit(draws.t)["wrap_error"] < 0.01 or not self._revise(draws.t[:: 1 + len(draws.t) // 200]):
+                return draws, converged
+
+    def _audit(self, t: np.ndarray) -> dict[str, float]:
+        layout, values = self.layout, self.spec.parameters.values(t[:: 1 + len(t) // 200])
+        pairs = zip(layout.terms, layout.model.field.bases)
+        errors = [np.median(layout.site.wrap_error(*pair, values)) for pair in pairs]
+        resolution = min(*self.spec.resolution(layout.site.grid, values), 1e9)
+        return {"wrap_error": float(max(errors, default=0)), "resolution": resolution}
+
+    def prior(self) -> Posterior:
+        t = self.spec.parameters.draw(self.rng, self.draws)
+        self._revise(t[:200])
+        latents = self.rng.standard_normal((self.draws, self.layout.model.size))
+        for i, effect in enumerate(self.layout.model.field.effects):
+            if not effect.normal:
+                latents[:, i] = (effect.prior.quantile(latents[:, i]) - effect.loc) / effect.sd
+        return self._package("prior", Draws(t, latents, ()), True)
+
+    def _package(self, method: str, draws: Draws, converged: bool) -> Posterior:
+        spec, model = self.spec, self.layout.model
+        effects, count = model.field.effects, len(draws.t)
+        if not (np.isfinite(draws.t).all() and np.isfinite(draws.latents.sum())):
+            raise FloatingPointError(
+                f"The {method} fit overflowed. Check that the priors suit the data's units."
+            )
+        offsets = [e.sd * draws.latents[:, i].astype(float) for i, e in enumerate(effects)]
+        if method in ("mgvi", "nuts"):
+            offsets = [effect.constrain(offset)[0] for effect, offset in zip(effects, offsets)]
+        slopes = [effect.loc + offset for effect, offset in zip(effects, offsets)]
+        spectra = draws.spectra or jax.tree.map(lambda *s: np.stack(s), *map(model.spectra, draws.t))
+        parameters = spec.parameters.table(spec.parameters.values(draws.t), (count,))
+        rng = np.random.default_rng([self.seed, 1])
+        prior_t = spec.parameters.draw(rng, 1000)
+        prior = spec.parameters.table(spec.parameters.values(prior_t), (1000,))
+        prior |= reported(effects, [
+            e.prior.quantile(rng.standard_normal(1000)) if e.sd else np.full(1000, e.loc) for e in effects
+        ])
+        free = [*spec.parameters.free(), *(e.name for e in effects if e.sd or e.centre)]
+        # In standardised coordinates every prior has an sd of about 1.
+        narrowing = {
+            name: float(draws.t[:, slots].std(axis=0).max() + abs(draws.t[:, slots].mean()) / 4)
+            for name in spec.parameters.free()
+            if (slots := spec.parameters.slots(name))
+        } | {e.name: float(offset.std() / e.sd) for e, offset in zip(effects, offsets) if e.sd}
+        return Posterior(
+            data=spec.data,
+            events=spec.events,
+            pointwise=spec.pointwise,
+            grid=self.layout.site.grid,
+            field=model.field.replace(effects=tuple(e.replace(prior=None) for e in effects)),
+            terms=tuple(term.name for term in self.layout.terms),
+            slopes=np.column_stack(slopes),
+            latents=draws.latents,
+            spectra=tuple(spectra),
+            parameters=parameters | reported(effects, slopes),
+            free=tuple(free),
+            prior_parameters=prior,
+            covariance=self._covariance(prior_t[:200], draws.t[:: 1 + count // 201]),
+            method=method,
+            seed=self.seed,
+            chains=draws.chains,
+            sample_stats=draws.stats,
+            history=self._history(),
+            diagnostics=Diagnostics.judge(
+                method=method,
+                converged=converged,
+                iterations=len(self.history),
+                draws=count,
+                events=float(np.nansum(spec.data.counts)),
+                enlargements=self.enlarged,
+                wanted_resolution=spec.wanted_resolution if spec.pointwise else 0.0,
+                prior_only=[name for name, ratio in narrowing.items() if ratio > 0.8],
+                divergences=int(np.sum(draws.stats.get("diverging", 0))),
+                **self._audit(draws.t),
+                **draws.facts,
+            ),
+        )
+
+    def _history(self) -> dict[str, np.ndarray]:
+        if not self.history:
+            return {}
+        history = {key: np.array([step[key] for step in self.history]) for key in self.history[0]}
+        table = self.spec.parameters
+        values = table.table(table.values(history.pop("t")), (len(self.history),))
+        return history | {name: values[name] for name in table.free()}
+
+    def _covariance(self, prior_t: np.ndarray, t: np.ndarray) -> dict[str, np.ndarray]:
+        """The stationary terms against lag on each axis, kept since a kernel cannot be saved."""
+        bounds, values = self.spec.data.window.bounds, self.spec.parameters.values
+        kernels = [term.kernel for term in self.spec.terms if term.trend is None]
+        if all(k.far(axis) == FLAT for k in kernels for axis in range(len(bounds))):
+            return {}
+        lags = np.diff(bounds) * np.linspace(0, 1, 201) ** 2
+        curves = {
+            name: np.stack([
+                along(Sum(tuple(kernels)), values(sample), axis, len(bounds), lags[axis])
+                * np.ones((len(sample), 1))
+                for axis in range(len(bounds))
+            ]).astype(np.float32)
+            for name, sample in (("prior", prior_t), ("posterior", t))
+        }
+        return {"lags": lags, **curves}
+
+
+def _cells(layout: Layout) -> int:
+    return max(layout.model.size, layout.model.bins)

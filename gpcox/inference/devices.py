@@ -1,0 +1,84 @@
+"""Spread a batch of draws or chains over every device that JAX knows, on one machine or many."""
+
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+_pinned: contextvars.ContextVar[bool] = contextvars.ContextVar("pinned", default=False)
+
+
+@contextlib.contextmanager
+def only(device: Any) -> Iterator[None]:
+    """Keep this thread's work on one device."""
+    token = _pinned.set(True)
+    try:
+        with jax.default_device(device):
+            yield
+    finally:
+        _pinned.reset(token)
+
+
+def mesh() -> Mesh | None:
+    return None if _pinned.get() or jax.device_count() == 1 else Mesh(jax.devices(), ("batch",))
+
+
+def round_up(batch: int) -> int:
+    """The least batch size from `batch` up that the devices can share equally."""
+    devices = mesh()
+    return batch if devices is None else -(-batch // devices.size) * devices.size
+
+
+def put(tree: Any, split: bool = False) -> Any:
+    """Copy arrays to every device, or `split` their first axis among the devices."""
+    devices = mesh()
+    if devices is None:
+        return jax.device_put(tree)
+    sharding = NamedSharding(devices, PartitionSpec("batch") if split else PartitionSpec())
+
+    def place(leaf: Any) -> Any:
+        array = np.asarray(leaf)
+        return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
+
+    return jax.tree.map(place, tree)
+
+
+def get(tree: Any) -> Any:
+    """The arrays in NumPy, whole, on every process."""
+
+    def fetch(leaf: Any) -> np.ndarray:
+        if getattr(leaf, "is_fully_addressable", True) or leaf.is_fully_replicated:
+            return np.asarray(leaf)
+        from jax.experimental import multihost_utils
+
+        return multihost_utils.process_allgather(leaf, tiled=True)
+
+    return jax.tree.map(fetch, tree)
+
+
+def batched(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """Compile `function(shared, item)` for a batch of items, each device taking its share."""
+
+    def run(devices: Mesh | None, shared: Any, batch: Any) -> Any:
+        mapped = jax.vmap(function, (None, 0))
+        if devices is not None:
+            whole, split = PartitionSpec(), PartitionSpec("batch")
+            mapped = jax.shard_map(
+                mapped, mesh=devices, in_specs=(whole, split), out_specs=split, check_vma=False
+            )
+        return mapped(shared, batch)
+
+    run.__name__ = function.__name__
+    compiled = jax.jit(run, static_argnums=0)
+
+    def call(shared: Any, batch: Any) -> Any:
+        def on_device(leaf: Any) -> Any:
+            return leaf if isinstance(leaf, jax.Array) else put(leaf, split=True)
+
+        return compiled(mesh(), shared, jax.tree.map(on_device, batch))
+
+    return call

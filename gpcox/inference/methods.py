@@ -1,0 +1,63 @@
+"""From a fitted Gaussian to draws, by each method."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from gpcox.inference import chains, devices
+from gpcox.inference.nested import Gaussian
+from gpcox.inference.problem import Draws, Report
+from gpcox.inference.whitening import Point, Whitening
+
+
+def gaussian_is_enough(fit: Gaussian) -> bool:
+    """Whether the posterior is narrow enough for its skew not to matter.
+
+    Under a log link the skewness of a log rate is at most about its posterior sd, and that of a
+    log hyperparameter a small multiple of its own.
+    """
+    if not (fit.converged and fit.problem.gaussian_suffices):
+        return False
+    variance = fit.variance[fit.local.weights > 0]
+    # The change in the log amplitudes that one sd of each hyperparameter makes.
+    informed = 1 - devices.get(fit.preconditioner.diagonal)
+    reach = np.diag(fit.covariance) * (fit.local.slopes**2 @ informed) / max(informed.sum(), 1e-9)
+    narrow = len(variance) > 0 and variance.mean() < 0.25**2 and np.quantile(variance, 0.99) < 0.4
+    return bool(narrow and (reach < 0.16**2).all() and (np.diag(fit.covariance) < 0.2**2).all())
+
+
+@devices.batched
+def _place(shared: Any, position: Any) -> Point:
+    problem, whitening = shared
+    return whitening.place(problem, *position)[0]
+
+
+def mgvi(fit: Gaussian, draws: int, rng: np.random.Generator, report: Report, dtype: Any) -> Draws:
+    """MGVI's own draws, each with its own hyperparameters. If they will not do, exact ones."""
+    if not gaussian_is_enough(fit):
+        return chains.sample(fit, draws, rng, report, False, dtype)
+    whitening = Whitening.of(fit)
+    shared = (fit.problem, devices.put(whitening))
+    shapes = (fit.t, fit.mean, fit.local.spectra)
+    result = jax.tree.map(lambda a: np.empty((draws, *np.shape(a)), dtype), Point(*shapes))
+    result = result._replace(t=result.t.astype(float))
+    for first in range(0, draws, 2 * fit.batch):
+        # A residual and its mirror image: two draws for one solve, and a mean without noise.
+        z = whitening.whiten(fit.residuals(rng, fit.batch))
+        u = rng.standard_normal((2, fit.batch, len(fit.t)))
+        for side, sign in enumerate((1, -1)):
+            point = devices.get(_place(shared, (u[side], sign * z)))
+            for whole, part in zip(jax.tree.leaves(result), jax.tree.leaves(point)):
+                rows = whole[first + side : first + 2 * fit.batch : 2]
+                rows[...] = part[: len(rows)]
+        report(f"draw {min(first + 2 * fit.batch, draws)} of {draws}")
+    return Draws(*result, facts={"rate_ess": draws / 2, "parameter_ess": draws})
+
+
+def nuts(fit: Gaussian, draws: int, rng: np.random.Generator, report: Report, dtype: Any) -> Draws:
+    return chains.sample(fit, draws, rng, report, True, dtype)
+
+
+def mode(fit: Gaussian, draws: int, rng: np.random.Generator, report: Report, dtype: Any) -> Draws:
+    return Draws(fit.t[None], fit.mean[None], tuple(s[None] for s in fit.local.spectra))

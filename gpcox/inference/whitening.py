@@ -1,0 +1,80 @@
+"""Coordinates `(u, z)` in which the whole posterior is nearly a standard normal.
+
+`u` stands for the hyperparameters and `z` for the field. The map is exact and has a known
+Jacobian, so a poor fit costs a sampler time but no accuracy.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+import scipy.linalg
+
+from gpcox.arrays import Array
+from gpcox.inference import devices
+from gpcox.inference.nested import Gaussian
+from gpcox.inference.problem import Problem
+
+
+class Point(NamedTuple):
+    t: Array
+    latents: Array
+    spectra: tuple[Array, ...]
+
+
+class Whitening(NamedTuple):
+    centre: Array  # t = centre + spread @ u
+    spread: Array
+    anchor: Array  # the t at which the Gaussian was fitted
+    gain: Array
+    information: Array  # the metric's diagonal at the anchor
+    pull: Array  # the mean is amplitude * pull / information, mode by mode
+    drift: Array  # and this is what that misses, to first order in t
+    modes: Array
+    root: Array
+    freedom: Array  # how much each whitened mode of the block answers to the prior
+
+    @classmethod
+    def of(cls, fit: Gaussian) -> Whitening:
+        modes, root, diagonal, gain = devices.get(fit.preconditioner)
+        scale = fit.local.amplitude
+        information = 1 + scale**2 * gain
+        pull = fit.mean * information / np.where(scale > 0, scale, 1)
+        drift = fit.drift - fit.local.slopes * fit.mean * (2 / information - 1)
+        seen = (1 / diagonal[modes] - 1) / np.maximum(information[modes] - 1, 1e-9)
+        freedom = np.clip(1 - seen, 0, 0.99)[:, None] * root**2
+        spread = np.linalg.cholesky(fit.covariance)
+        return cls(fit.t, spread, fit.t, gain, information, pull, drift, modes, root, freedom)
+
+    def whiten(self, residuals: np.ndarray) -> np.ndarray:
+        """The `z` of residuals drawn at the anchor."""
+        z = residuals * np.sqrt(self.information)
+        z[:, self.modes] = scipy.linalg.solve_triangular(self.root, residuals[:, self.modes].T).T
+        return z
+
+    def place(self, problem: Problem, u: Array, z: Array) -> tuple[Point, Array, Array]:
+        """The point at `(u, z)`, its amplitudes, and the log determinant of the map."""
+        t = self.centre + self.spread @ u
+        spectra = problem.spectra(t)
+        scale = problem.amplitude(spectra)
+        information = 1 + scale**2 * self.gain
+        # Modes that the data fix keep their coefficient as t moves; the others keep their latent.
+        shrink = self.information / information
+        # Within the block, the combinations that live in the padding follow the prior.
+        precision = 1 + (shrink[self.modes] - 1) @ self.freedom
+        block = (z[self.modes] / jnp.sqrt(precision)) @ self.root.T
+        residual = (z / jnp.sqrt(self.information)).at[self.modes].set(block, unique_indices=True)
+        residual += sum((t[i] - self.anchor[i]) * row for i, row in enumerate(self.drift))
+        latents = jnp.sqrt(shrink) * residual + scale * self.pull / information
+        log_volume = (jnp.log(shrink).sum() - jnp.log(precision).sum()) / 2
+        return Point(t, latents, spectra), scale, log_volume
+
+    def excess(self, problem: Problem, u: Array, z: Array) -> tuple[Array, tuple[Point, Array]]:
+        """The negative log posterior less the standard normal's. Also the point and its `eta`."""
+        point, scale, log_volume = self.place(problem, u, z)
+        coefficients, log_weight = problem.constrain(scale * point.latents)
+        eta = problem.log_expected(coefficients)
+        prior = (jnp.sum(point.latents**2 - z**2) - u @ u) / 2 - problem.log_prior(point.t)
+        return problem.energy(eta, point.t).sum() + prior - log_weight - log_volume, (point, eta)

@@ -1,0 +1,1 @@
+"""Draws from a fit, the questions they answer, checks, ArviZ and storage."""

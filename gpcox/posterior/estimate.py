@@ -1,0 +1,100 @@
+"""An answer with its uncertainty."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from gpcox.observations.axes import Axis
+
+
+def quantiles(draws: np.ndarray, levels: Any) -> np.ndarray:
+    """Quantiles over the first axis, a block of columns at a time to spare memory."""
+    flat = draws.reshape(len(draws), -1)
+    place = np.asarray(levels) * (len(flat) - 1)
+    below, above = np.floor(place).astype(int), np.ceil(place).astype(int)
+    result, step = np.empty((len(place), flat.shape[1])), max(1, 1_000_000 // len(flat))
+    for first in range(0, flat.shape[1], step):
+        ranked = np.sort(np.ascontiguousarray(flat[:, first : first + step].T))
+        low, high = ranked[:, below], ranked[:, above]
+        result[:, first : first + step] = (low + (place - below) * (high - low)).T
+    return result.reshape(len(place), *draws.shape[1:])
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Estimate:
+    """Draws of one number (draws,) or of many (draws, ...), with the place of each in `coords`."""
+
+    draws: np.ndarray
+    name: str
+    unit: str = ""
+    coords: dict[str, Any] = dataclasses.field(default_factory=dict)  # flat columns
+    axis: Axis = Axis("")  # if the draws are places on an axis, summaries come as its dates
+
+    def _shown(self, values: Any) -> Any:
+        return self.axis.decode([values])[0] if self.axis.dated else values
+
+    @property
+    def mean(self) -> Any:
+        return self._shown(self.draws.mean(axis=0))
+
+    @property
+    def median(self) -> Any:
+        return self._shown(quantiles(self.draws, [0.5])[0])
+
+    @property
+    def sd(self) -> Any:
+        return self.draws.std(axis=0)
+
+    def interval(self, level: float = 0.95, simultaneous: bool = False) -> tuple[Any, Any]:
+        """The central credible interval. A `simultaneous` band holds whole curves at that level."""
+        if not 0 < level < 1:
+            raise ValueError(f"level={level!r} must lie between 0 and 1, as in 0.95.")
+        low, middle, high = quantiles(self.draws, [(1 - level) / 2, 0.5, (1 + level) / 2])
+        if simultaneous and self.draws.ndim > 1:
+            # Stretch the pointwise band, in logs for a positive quantity, until enough curves fit.
+            forth, back = (np.log, np.exp) if (self.draws > 0).all() else (np.asarray, np.asarray)
+            middle = forth(middle)
+            down, up = middle - forth(low) + 1e-300, forth(high) - middle + 1e-300
+            offsets = (forth(draw) - middle for draw in self.draws)
+            stretch = np.quantile([np.maximum(d / up, -d / down).max() for d in offsets], level)
+            low, high = back(middle - stretch * down), back(middle + stretch * up)
+        return self._shown(low), self._shown(high)
+
+    def probability(self, above: Any) -> Any:
+        """The probability of exceeding a value."""
+        return (self.draws > (self.axis.encode([above]) if self.axis.dated else above)).mean(axis=0)
+
+    def to_frame(self, level: float = 0.95) -> Any:
+        """A pandas table with a row for each number."""
+        import pandas as pd
+
+        low, high = self.interval(level)
+        table = {"mean": self.mean, "sd": self.sd, "median": self.median, "low": low, "high": high}
+        return pd.DataFrame(self.coords | {key: np.ravel(value) for key, value in table.items()})
+
+    def to_xarray(self) -> Any:
+        """The draws as a labelled array."""
+        import xarray as xr
+
+        flat = self.draws.reshape(len(self.draws), -1) if self.draws.ndim > 1 else self.draws
+        along = next(iter(self.coords)) if len(self.coords) == 1 else "point"
+        coords = {key: (along, value) for key, value in self.coords.items()}
+        return xr.DataArray(flat, coords, ("draw", along)[: flat.ndim], self.name, {"units": self.unit})
+
+    def __repr__(self) -> str:
+        if self.draws.ndim > 1:
+            return f"{self.name} ({self.unit}), with 95% intervals\n{self.to_frame()!r}"
+        show = self.axis.show if self.axis.dated else significant
+        low, middle, high = map(show, quantiles(self.draws, [0.025, 0.5, 0.975]))
+        return f"{self.name}: {middle} {self.unit}".rstrip() + f" (95% interval {low} to {high})"
+
+    def _repr_html_(self) -> str | None:
+        return self.to_frame()._repr_html_() if self.draws.ndim > 1 else None
+
+
+def significant(value: float) -> str:
+    """Three digits, or every whole one."""
+    return f"{value:,.0f}" if 100 <= abs(value) < 1e12 else f"{value:.3g}"

@@ -1,0 +1,93 @@
+"""A fit as pandas and xarray tables, and as text."""
+
+from typing import Any
+
+import numpy as np
+
+from gpcox.observations.counts import Counts
+from gpcox.observations.windows import midpoints
+from gpcox.posterior.estimate import quantiles
+from gpcox.posterior.fit import Fit
+
+
+def places(bins: Counts) -> dict[str, Any]:
+    """Flat columns that say where each bin is: its centre in space, its start and end in time."""
+    groups, frame = bins.groups or (None,), bins.frame
+    table: dict[str, Any] = {}
+    size = int(np.prod(bins.bin_shape))
+    if bins.groups is not None:
+        table["group"] = np.repeat(np.array(groups), size)
+    if bins.regions is not None:
+        table["region"] = np.tile(np.arange(size) * len(bins.regions) // size, len(groups))
+    x = np.tile(bins.centres, (len(groups), 1))
+    for index, (name, column) in enumerate(frame.decode(x).items()):
+        if index != frame.time:
+            table[name] = column
+            continue
+        cuts, axis = bins.cuts[index], frame.axes[index]
+        right = np.searchsorted(cuts, x[:, index])
+        table |= {"start": axis.decode(cuts[right - 1]), "end": axis.decode(cuts[right])}
+    return table
+
+
+def _columns(fit: Fit, level: float) -> dict[str, np.ndarray]:
+    if not 0 < level < 1:
+        raise ValueError(f"level={level!r} must lie between 0 and 1, as in 0.95.")
+    rates = fit.bin_rates()
+    low, high = quantiles(rates, [(1 - level) / 2, (1 + level) / 2])
+    mean = rates.mean(axis=0)
+    band = {"rate": mean, "rate_low": low, "rate_high": high}
+    return {"observed": fit.data.counts, "expected": mean * fit.data.effort} | {
+        name: np.where(fit.data.volume > 0, values, np.nan) for name, values in band.items()
+    }
+
+
+def to_frame(fit: Fit, level: float) -> Any:
+    import pandas as pd
+
+    values = {name: column.ravel() for name, column in _columns(fit, level).items()}
+    table = pd.DataFrame(places(fit.data) | values).astype({"observed": "Int64"})
+    return table[table["rate"].notna()].reset_index(drop=True)
+
+
+def to_xarray(fit: Fit, level: float) -> Any:
+    import xarray as xr
+
+    data = fit.data
+    coords = {a.name: a.decode(midpoints(c)) for a, c in zip(data.frame.axes, data.cuts)}
+    if data.frame.centre is not None:
+        coords = dict(zip(["x_km", "y_km", *list(coords)[2:]], coords.values()))
+    if data.regions is not None:
+        coords = {"region": np.arange(len(data.regions))} | dict(list(coords.items())[2:])
+    if data.groups is not None:
+        coords = {"group": list(data.groups)} | coords
+    values = {name: (list(coords), column) for name, column in _columns(fit, level).items()}
+    return xr.Dataset(values, coords, {"rate_unit": fit.unit, "level": level})
+
+
+def parameter_rows(fit: Fit) -> dict[str, list[float]]:
+    """For each free parameter, or each axis of it: mean, sd, 2.5%, median and 97.5%."""
+    rows = {}
+    for name in fit.free:
+        values = fit.parameters[name]
+        for i, column in enumerate(values.reshape(fit.draws, -1).T):
+            label = name if values.ndim == 1 else f"{name}[{i}]"
+            rows[label] = [column.mean(), column.std(), *quantiles(column, [0.025, 0.5, 0.975])]
+    return rows
+
+
+def summary(fit: Fit) -> Any:
+    import pandas as pd
+
+    columns = ["mean", "sd", "2.5%", "median", "97.5%"]
+    return pd.DataFrame.from_dict(parameter_rows(fit), orient="index", columns=columns)
+
+
+def describe(fit: Fit) -> str:
+    rows = parameter_rows(fit)
+    width = max(map(len, rows), default=0)
+    lines = [f"Posterior by {fit.method}, {fit.draws:,} draws, of {fit.data!r}"]
+    lines.append(f"The rate is in {fit.unit}.")
+    for label, (_, _, low, median, high) in rows.items():
+        lines.append(f"  {label:{width}}  {median:9.4g}  (95% interval {low:.4g} to {high:.4g})")
+    return "\n".join([*lines, repr(fit.diagnostics)])
