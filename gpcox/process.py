@@ -193,9 +193,7 @@ def _seasons(season: Any, drift: bool, frame: Frame, bounds: Any) -> list[Kernel
         if drift:
             raise ValueError("drift=True needs a season, as in season='1 year'.")
         return []
-    if (axis := frame.time) is None:
-        raise ValueError("A season needs a time axis, and these data are a map.")
-    kernels = []
+    axis, kernels = frame.time_for("A season"), []
     for number, period in enumerate(periods, 1):
         name = f"season{number}" if len(periods) > 1 else "season"
         kernel: Kernel = Periodic(period=period, dims=(axis,), name=name)

@@ -102,8 +102,11 @@ class Torus(Basis):
     def amplitude(self, spectrum: Array) -> Array:
         return unfold(spectrum, self.shape)
 
+    def nodes(self, coefficients: Array) -> Array:
+        return hartley(coefficients, len(self.shape))
+
     def cells(self, coefficients: Array) -> Array:
-        return self._to_cells(hartley(coefficients, len(self.shape)))
+        return self._to_cells(self.nodes(coefficients))
 
     def _to_cells(self, values: Array) -> Array:
         xp, lead = namespace(values), values.shape[: values.ndim - len(self.shape)]
@@ -144,7 +147,7 @@ class Torus(Basis):
                 beyond = np.maximum(-nodes[:, i], nodes[:, i] - ring.used + 1) - 0.501
                 tiles[beyond > 0, i] = (nodes[beyond > 0, i] + margin) // ring.size
                 trust *= np.cos(np.pi / 2 * np.clip(2 * beyond / max(margin, 1), 0, 1)) ** 2
-        values = _interpolate(hartley(self.coefficients(latents, spectrum), ndim), nodes)
+        values = _interpolate(self.nodes(self.coefficients(latents, spectrum)), nodes)
         outside = np.isfinite(tiles).any(axis=1)
         for tile in np.unique(tiles[outside], axis=0) if outside.any() else ():
             chosen = (tiles == tile).all(axis=1)

@@ -11,22 +11,6 @@ from gpcox.inference.problem import Draws, Report
 from gpcox.inference.whitening import Point, Whitening
 
 
-def gaussian_is_enough(fit: Gaussian) -> bool:
-    """Whether the posterior is narrow enough for its skew not to matter.
-
-    Under a log link the skewness of a log rate is at most about its posterior sd, and that of a
-    log hyperparameter a small multiple of its own.
-    """
-    if not (fit.converged and fit.problem.gaussian_suffices):
-        return False
-    variance = fit.variance[fit.local.weights > 0]
-    # The change in the log amplitudes that one sd of each hyperparameter makes.
-    informed = 1 - devices.get(fit.preconditioner.diagonal)
-    reach = np.diag(fit.covariance) * (fit.local.slopes**2 @ informed) / max(informed.sum(), 1e-9)
-    narrow = len(variance) > 0 and variance.mean() < 0.25**2 and np.quantile(variance, 0.99) < 0.4
-    return bool(narrow and (reach < 0.16**2).all() and (np.diag(fit.covariance) < 0.2**2).all())
-
-
 @devices.batched
 def _place(shared: Any, position: Any) -> Point:
     problem, whitening = shared
@@ -35,7 +19,7 @@ def _place(shared: Any, position: Any) -> Point:
 
 def mgvi(fit: Gaussian, draws: int, rng: np.random.Generator, report: Report, dtype: Any) -> Draws:
     """MGVI's own draws, each with its own hyperparameters. If they will not do, exact ones."""
-    if not gaussian_is_enough(fit):
+    if not (fit.converged and fit.suffices()):
         return chains.sample(fit, draws, rng, report, False, dtype)
     whitening = Whitening.of(fit)
     shared = (fit.problem, devices.put(whitening))

@@ -5,7 +5,7 @@ The compiled pieces do the work on the grid. The loop that steers them is plain 
 
 from __future__ import annotations
 
-import dataclasses
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -80,33 +80,47 @@ class Solution(NamedTuple):
 
 @devices.batched
 def _solve(shared: Any, row: Any) -> Solution:
-    problem, scale, mean, weights, precondition = shared
+    problem, scale, mean, weights, stretch, preconditioner = shared
     latent, data, start, tolerance = row
     jacobian = Metric.at(lambda xi: problem.log_expected(scale * xi), mean, 1.0)
     metric = jacobian.weighted(jnp.sqrt(weights))
     target = metric.source(latent, data)
+
+    def precondition(x: Array) -> Array:
+        return stretch * preconditioner(stretch * x)
+
     guess = precondition(target)
     tolerance = tolerance[0] + tolerance[1] * (target @ guess)
     x, count = conjugate_gradients(metric, target, start, precondition, tolerance, CG_LIMIT)
     return Solution(x, jacobian.push(x), guess, count)
 
 
-@dataclasses.dataclass
 class Gaussian:
     """The MGVI approximation of the field at hyperparameters `t`, and theirs around `t`."""
 
-    problem: Problem  # on the devices
-    t: np.ndarray
-    mean: np.ndarray
-    variance: np.ndarray  # of each bin's log expected count
-    local: Local
-    preconditioner: Any = None
-    covariance: Any = None  # of t
-    drift: Any = None  # the derivative of the mean in t
-    informed: float = 0.0  # the effective number of latents that the data determine
-    converged: bool = False
-    history: list[dict[str, Any]] = dataclasses.field(default_factory=list)
-    solves: list[int] = dataclasses.field(default_factory=list)  # the iterations of each
+    def __init__(self, problem: Problem, t: np.ndarray) -> None:
+        self.problem = problem
+        self.variance = np.zeros(problem.bins)  # of each bin's log expected count
+        self.covariance = np.eye(len(t))  # of t
+        self.drift = np.zeros((len(t), problem.size))  # the derivative of the mean in t
+        self.reach = np.ones(len(t))  # the change in log amplitude that one sd of each t makes
+        self.informed = 0.0  # the effective number of latents that the data determine
+        self.preconditioner: Any = None
+        self.converged = False
+        self.history: list[dict[str, Any]] = []
+        self.solves: list[int] = []  # the iterations of each
+        self.move(t, np.zeros(problem.size))
+
+    def suffices(self) -> bool:
+        """Whether the posterior is narrow enough for its skew not to matter.
+
+        Under a log link the skewness of a log rate is at most about its posterior sd.
+        """
+        variance = self.variance[self.local.weights > 0]
+        if not (self.problem.gaussian_suffices and len(variance)):
+            return False
+        narrow = variance.mean() < 0.25**2 and (variance > 0.4).mean() < 0.01
+        return bool(narrow and (self.reach < 0.16).all() and (np.diag(self.covariance) < 0.2**2).all())
 
     @property
     def batch(self) -> int:
@@ -116,7 +130,7 @@ class Gaussian:
 
     def solve(self, rows: list[Any]) -> Iterator[Solution]:
         """Solve for rows of (latent part, data part, start, (absolute, relative) tolerance)."""
-        point = devices.put((self.local.amplitude, self.mean, self.local.weights))
+        point = devices.put((self.local.amplitude, self.mean, self.local.weights, self.stretch()))
         shapes = (self.problem.size, self.problem.bins, self.problem.size, 2)
         for first in range(0, len(rows), self.batch):
             chunk = rows[first : first + self.batch]
@@ -145,19 +159,23 @@ class Gaussian:
         self.local = devices.get(linearise(self.problem, t, mean, self.variance))
 
     def refactorise(self) -> None:
-        local = self.local
+        local = self._factorised = self.local
         modes = choose_modes(self.problem, local.amplitude**2 * local.gain)
         arguments = (local.amplitude, self.mean, local.weights, local.gain, modes)
         self.preconditioner = factorise(self.problem, *arguments)
-        self._factorised = local
+
+    def stretch(self) -> np.ndarray:
+        """The factor on each latent that carries the preconditioner to the present amplitudes."""
+        gain = devices.get(self.preconditioner.gain)
+        old, new = (1 + local.amplitude**2 * gain for local in (self._factorised, self.local))
+        return np.sqrt(old / new)
 
     def staleness(self) -> float:
         """How far the metric has moved, in logs, since the preconditioner was made."""
-        old, new = self._factorised, self.local
-        ratio = (1 + new.amplitude**2 * old.gain) / (1 + old.amplitude**2 * old.gain)
-        floor = 0.01 * new.weights.mean() + 1e-300
-        weights = abs(np.log((new.weights + floor) / (old.weights + floor)))
-        return float(abs(np.log(ratio)).max() + np.quantile(weights[:: 1 + len(weights) // 9999], 0.99))
+        old, new = (local.weights[:: 1 + self.problem.bins // 9999] for local in (self._factorised, self.local))
+        floor = 0.01 * new.mean() + 1e-300
+        change = np.quantile(abs(np.log((new + floor) / (old + floor))), 0.99)
+        return float(change + abs(np.log(self.stretch())).max())
 
     def step_field(self, direction: np.ndarray) -> None:
         """Take a Newton step, shortened until the objective falls."""
@@ -168,67 +186,75 @@ class Gaussian:
                 return
         self.move(self.t, start)
 
+    def step_hyperparameters(self, step: np.ndarray) -> None:
+        """Move `t`, and the latents against it, so that the fitted rate stays where it is."""
+        old = self.local
+        self.move(self.t + step, self.mean)
+        ratio = self.local.amplitude / np.where(old.amplitude > 0, old.amplitude, 1)
+        information = old.amplitude**2 * old.gain
+        fading = ratio * (1 + information) / (1 + ratio**2 * information)
+        self.move(self.t, self.mean * np.where(ratio > 1, 1 / np.maximum(ratio, 1), fading))
+
 
 def approximate(
-    problem: Problem, t: np.ndarray, rng: np.random.Generator, limit: int, report: Report,
+    problem: Problem,
+    t: np.ndarray,
+    rng: np.random.Generator,
+    limit: int,
+    report: Report,
     mode: bool = False,
 ) -> Gaussian:
     """Fit from the start `t`. With `mode`, there are no residuals, and it finds the joint mode."""
-    state = Gaussian(devices.put(problem), t, np.zeros(problem.size), np.zeros(problem.bins), None)  # type: ignore[arg-type]
-    state.move(t, state.mean)
+    state = Gaussian(devices.put(problem), t)
     if not np.isfinite(state.local.energy):
         raise ValueError(
             "The expected counts overflow at the centre of the prior. The intercept is the log "
             "of a rate per unit of the data's coordinates: check its prior, or leave it out."
         )
-    count = 0 if mode else 12 if problem.size < 50_000 else 4
+    count = 0 if mode else 12 if problem.size < 5000 else 4
     probes = [(np.sign(latent), data) for latent, data in (state.noise(rng) for _ in range(count))]
     starts: list[Any] = [0.0] * (count + len(t) + 1)
-    walker, settled = _Walker(len(t)), False
-    state.covariance, state.drift = np.eye(len(t)), np.zeros((len(t), problem.size))
+    walker, near, updates = _Walker(len(t)), False, 0
     for iteration in range(limit):
-        if state.preconditioner is None or state.staleness() > (0.7 if settled else 2.0):
+        if state.preconditioner is None or state.staleness() > (0.7 if near else 2.0):
             state.refactorise()
-        local = state.local
+        local, t, before = state.local, state.t, len(state.solves)
         pulls = local.slopes * state.mean
         rows = [(-local.gradient, 0.0, 0.0, (1e-5, 1e-3))]
-        if settled:  # before the mean is near, the rest would be wasted
+        if near:  # until the mean is near, these would be wasted
             others = [(*probe, state.tolerance) for probe in probes]
-            others += [(pull, 0.0, (1e-8, 1e-4)) for pull in pulls]
-            others += [(0.0, np.sqrt(local.weights) * state.variance / 2, (1e-8, 1e-3))]
-            rows += [(a, b, start, tol) for (a, b, tol), start in zip(others, starts)]
-        before = len(state.solves)
+            others += [(pull, 0.0, (1e-8, 1e-3)) for pull in pulls]
+            others += [(0.0, np.sqrt(local.weights) * state.variance / 2, (1e-8, 1e-2))]
+            rows += [(a, b, start, tolerance) for (a, b, tolerance), start in zip(others, starts)]
         newton, *solved = state.solve(rows)
-        diagonal = devices.get(state.preconditioner.diagonal)
-        state.informed = float((1 - diagonal).sum())
-        field_change = float(np.sqrt(max(-local.gradient @ newton.x, 0) / (1 + state.informed)))
-        hyper_change, t = np.inf, state.t
+        diagonal = devices.get(state.preconditioner.diagonal) * state.stretch() ** 2
+        state.informed = float(abs((1 - diagonal).sum()))
+        field_change = math.sqrt(max(-local.gradient @ newton.x, 0) / (1 + state.informed))
+        # A Newton step is as good as exact if it barely changes the log rate.
+        bend = math.sqrt(local.weights @ newton.eta**2 / (local.weights.sum() + 1e-300))
+        hyper_change = math.inf
         state.step_field(newton.x)
-        if settled:
-            starts = [solution.x for solution in solved]
-            gradient = _update(state, local, diagonal, probes, solved)
+        if near:
+            starts, updates = [solution.x for solution in solved], updates + 1
+            gradient = _update(state, local, pulls, diagonal, probes, solved)
             step = -state.covariance @ gradient
-            hyper_change = float(np.sqrt(abs(gradient @ step)))
-            state.converged = max(field_change, hyper_change) < (0.01 if mode else 0.1) and (
-                mode or any(np.isfinite(past["hyper_change"]) for past in state.history)
-            )
-            _move_hyperparameters(state, walker.step(step, gradient))
-        settled = field_change < (8 if settled else 3)
-        state.history.append({
-            "t": t,
-            "field_change": field_change,
-            "hyper_change": hyper_change,
-            "cg_iterations": max(state.solves[before:]),
-        })
-        report(f"iteration {iteration + 1}, change {max(field_change, hyper_change):.2g}")
+            hyper_change = math.sqrt(abs(gradient @ step))
+            # Where exact steps will follow, the Gaussian need only bring them close.
+            tolerance = 0.01 if mode else 0.1 if state.suffices() else 0.3
+            state.converged = max(field_change, hyper_change) < tolerance and updates > 1
+            state.step_hyperparameters(walker.step(step, gradient) if bend < 0.3 else 0 * step)
+        near = bend < (0.6 if near else 0.3)
+        changes = {"field_change": field_change, "hyper_change": hyper_change}
+        state.history.append({"t": t, **changes, "cg_iterations": max(state.solves[before:])})
+        report(f"iteration {iteration + 1}, change {max(changes.values()):.2g}")
         if state.converged:
             break
-    if not mode and state.staleness() > 0.15:
+    if not mode:
         state.refactorise()
     return state
 
 
-def _update(state: Gaussian, local: Local, diagonal: Array, probes: Any, solved: Any) -> Array:
+def _update(state: Gaussian, local: Local, pulls: Array, diagonal: Array, probes: Any, solved: Any) -> Array:
     """Refresh the variances and the Gaussian of `t`. Return the objective's gradient in `t`."""
     residuals, responses, lift = solved[: len(probes)], solved[len(probes) : -1], solved[-1].x
     variances = np.ones(len(diagonal))  # of the latents; 1 drops their term from the gradient
@@ -238,25 +264,17 @@ def _update(state: Gaussian, local: Local, diagonal: Array, probes: Any, solved:
         variances = diagonal + np.mean(errors, axis=0)
         fresh = np.mean([r.eta**2 for r in residuals], axis=0)
         state.variance = fresh if fresh.max() < 0.5 else (state.variance + np.minimum(fresh, 9)) / 2
-    pulls = local.slopes * state.mean
     responses = np.reshape([r.x for r in responses], pulls.shape)
     average = 2 * pulls @ (pulls - responses).T
     curvature = np.diag(np.maximum(abs(local.hyper_curvature), 0.2))
     values, vectors = np.linalg.eigh((average + average.T) / 2 + curvature)
     state.covariance = vectors / np.maximum(abs(values), 0.2) @ vectors.T
+    share = np.maximum(1 - diagonal, 0) / max(state.informed, 1e-9)
+    state.reach = np.sqrt(np.diag(state.covariance) * (local.slopes**2 @ share))
     # A wider field raises the mean rate, so the mean must fall as the variance grows.
-    growth = 2 * local.slopes @ (diagonal * (1 - diagonal)) / max(state.informed, 1e-9)
+    growth = 2 * local.slopes @ (diagonal * share)
     state.drift = 2 * responses - pulls - growth[:, None] * lift
     return state.local.hyper_gradient - local.slopes @ (state.mean**2 + variances - 1)
-
-
-def _move_hyperparameters(state: Gaussian, step: np.ndarray) -> None:
-    """Carry the mean along, so that what the data determine stays where it is."""
-    old = state.local
-    state.move(state.t + step, state.mean)
-    ratio = state.local.amplitude / np.where(old.amplitude > 0, old.amplitude, 1)
-    information = old.amplitude**2 * old.gain
-    state.move(state.t, state.mean * ratio * (1 + information) / (1 + ratio**2 * information))
 
 
 class _Walker:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
@@ -29,29 +30,30 @@ class Whitening(NamedTuple):
     spread: Array
     anchor: Array  # the t at which the Gaussian was fitted
     gain: Array
-    information: Array  # the metric's diagonal at the anchor
-    pull: Array  # the mean is amplitude * pull / information, mode by mode
+    sharpness: Array  # the root of the metric's diagonal at the anchor
+    pull: Array  # the mean is amplitude * pull / diagonal, mode by mode
     drift: Array  # and this is what that misses, to first order in t
     modes: Array
     root: Array
-    freedom: Array  # how much each whitened mode of the block answers to the prior
+    freedom: Array  # the share of each whitened mode of the block that answers to the prior
 
     @classmethod
     def of(cls, fit: Gaussian) -> Whitening:
         modes, root, diagonal, gain = devices.get(fit.preconditioner)
         scale = fit.local.amplitude
         information = 1 + scale**2 * gain
+        sharpness = np.sqrt(information)
         pull = fit.mean * information / np.where(scale > 0, scale, 1)
-        drift = fit.drift - fit.local.slopes * fit.mean * (2 / information - 1)
+        drift = sharpness * (fit.drift - fit.local.slopes * fit.mean * (2 / information - 1))
         seen = (1 / diagonal[modes] - 1) / np.maximum(information[modes] - 1, 1e-9)
-        freedom = np.clip(1 - seen, 0, 0.99)[:, None] * root**2
-        spread = np.linalg.cholesky(fit.covariance)
-        return cls(fit.t, spread, fit.t, gain, information, pull, drift, modes, root, freedom)
+        freedom = np.clip(1 - seen, 0, 0.99) @ root**2
+        spread, root = np.linalg.cholesky(fit.covariance), sharpness[modes, None] * root
+        return cls(fit.t, spread, fit.t, gain, sharpness, pull, drift, modes, root, freedom)
 
     def whiten(self, residuals: np.ndarray) -> np.ndarray:
         """The `z` of residuals drawn at the anchor."""
-        z = residuals * np.sqrt(self.information)
-        z[:, self.modes] = scipy.linalg.solve_triangular(self.root, residuals[:, self.modes].T).T
+        z = residuals * self.sharpness
+        z[:, self.modes] = scipy.linalg.solve_triangular(self.root, z[:, self.modes].T, check_finite=False).T
         return z
 
     def place(self, problem: Problem, u: Array, z: Array) -> tuple[Point, Array, Array]:
@@ -59,17 +61,15 @@ class Whitening(NamedTuple):
         t = self.centre + self.spread @ u
         spectra = problem.spectra(t)
         scale = problem.amplitude(spectra)
-        information = 1 + scale**2 * self.gain
         # Modes that the data fix keep their coefficient as t moves; the others keep their latent.
-        shrink = self.information / information
+        width = jax.lax.rsqrt(1 + scale**2 * self.gain)
+        shrink = width * self.sharpness
         # Within the block, the combinations that live in the padding follow the prior.
-        precision = 1 + (shrink[self.modes] - 1) @ self.freedom
-        block = (z[self.modes] / jnp.sqrt(precision)) @ self.root.T
-        residual = (z / jnp.sqrt(self.information)).at[self.modes].set(block, unique_indices=True)
-        residual += sum((t[i] - self.anchor[i]) * row for i, row in enumerate(self.drift))
-        latents = jnp.sqrt(shrink) * residual + scale * self.pull / information
-        log_volume = (jnp.log(shrink).sum() - jnp.log(precision).sum()) / 2
-        return Point(t, latents, spectra), scale, log_volume
+        room = jax.lax.rsqrt(1 + (shrink[self.modes] ** 2 - 1) * self.freedom)
+        white = z.at[self.modes].set((z[self.modes] * room) @ self.root.T, unique_indices=True)
+        white += sum((t[i] - self.anchor[i]) * row for i, row in enumerate(self.drift))
+        latents = width * (white + scale * width * self.pull)
+        return Point(t, latents, spectra), scale, jnp.log(shrink).sum() + jnp.log(room).sum()
 
     def excess(self, problem: Problem, u: Array, z: Array) -> tuple[Array, tuple[Point, Array]]:
         """The negative log posterior less the standard normal's. Also the point and its `eta`."""

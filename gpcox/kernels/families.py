@@ -30,7 +30,7 @@ class Stationary(Leaf):
     def covariance(self, a: Columns, b: Columns) -> Array:
         square = sum(lag**2 for lag in self.lags(a, b, self.lengthscale))
         xp = namespace(square, self)
-        apart = square > 1e-30
+        apart = square > 1e-20
         value = self.correlation(xp.where(apart, xp.sqrt(xp.where(apart, square, 1.0)), 0.0))
         if namespace(a, b) is not np:
             # The square root hides the curvature at zero distance from autodiff in the inputs.

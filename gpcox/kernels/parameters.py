@@ -188,7 +188,9 @@ def _complete(leaf: Leaf, key: str, value: Any, domain: Domain, fraction: float)
             share = 0.0 if isinstance(leaf, Brownian) else 0.5
             return tuple(float(np.interp(share, (0, 1), domain.bounds[a])) for a in axes)
         origins = value if isinstance(value, tuple) else (value,) * len(axes)
-        return value and tuple(domain.place(origin, a) for origin, a in zip(origins, axes))
+        if value is None:
+            return None
+        return tuple(domain.place(origin, a) for origin, a in zip(origins, axes))
 
     is_length = key in ("period", "step") or (key == "lengthscale" and leaf.far(axes[0]) == DECAYS)
 

@@ -309,6 +309,11 @@ class Frame:
         dated = [i for i, axis in enumerate(self.axes) if axis.dated]
         return dated[0] if dated else None if len(self.axes) == 2 else len(self.axes) - 1
 
+    def time_for(self, purpose: str) -> int:
+        if self.time is None:
+            raise ValueError(f"{purpose} needs a time axis, and these data are a map.")
+        return self.time
+
 
 def columns(points: Any) -> tuple[list[str], list[Any]]:
     """Split an array, a table or a dict of columns into column names (or "") and values."""

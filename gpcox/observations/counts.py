@@ -218,6 +218,31 @@ class Counts:
         return f"<Counts: {np.nansum(self.counts):,.0f} events in {bins} bins, {extent(self)}>"
 
 
+def future_bins(data: Counts, horizon: Any, step: Any = None) -> Counts:
+    """Unobserved bins from the end of the data to `horizon`, with the last bin's exposure."""
+    index = data.frame.time_for("A forecast")
+    axis, start = data.frame.axes[index], data.window.bounds[index][1]
+    try:
+        stop = start + axis.length(horizon)
+    except (TypeError, ValueError):
+        if not axis.dated or (is_duration(horizon) and not str(horizon)[:4].isdigit()):
+            raise
+        stop = float(axis.encode([horizon])[0])
+    if not start < stop < np.inf:
+        raise ValueError(f"horizon={horizon!r} must end after the data, at {axis.show(start)}.")
+    if step is None:
+        step = axis.step_of(data.cuts[index])
+    edges = axis.steps(start, stop, step, align=False)
+    # Months and years vary in length, so a horizon very near an edge means that edge.
+    near = np.flatnonzero(abs(edges[1:] - stop) < 0.1 * axis.length(step))
+    if len(near) and is_duration(horizon):
+        edges, stop = edges[: near[0] + 2], edges[near[0] + 1]
+    cuts = [edges if i == index else c for i, c in enumerate(data.cuts)]
+    bins = Counts.blank(data, cuts, data.window.along(index, start, stop), data.regions)
+    last = np.take(data.exposure, [-1], index - len(cuts))
+    return bins.replace(exposure=bins.exposure * last, weighted=data.weighted)
+
+
 def extent(data: Any) -> str:
     """The window of events or counts, in words."""
     bounds = np.array(data.window.bounds)

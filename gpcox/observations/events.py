@@ -20,6 +20,12 @@ _CALENDAR = (
 )
 
 
+class OutsideWindow(ValueError):
+    def __init__(self, message: str, row: int) -> None:
+        super().__init__(message)
+        self.row = row
+
+
 class Events:
     """Events at `points`: numbers or dates (n,), an array (n, d), a table, or a dict of columns.
 
@@ -71,9 +77,10 @@ class Events:
         if self.left_out and not crop:
             row = int(np.argmin(inside))
             place = ", ".join(str(column[0]) for column in self.frame.decode(x[[row]]).values())
-            raise ValueError(
+            raise OutsideWindow(
                 f"The event in row {row}, at {place}, lies outside the window ({self.left_out} "
-                "in all). Widen the window, or leave them out with crop=True."
+                "in all). Widen the window, or leave them out with crop=True.",
+                row,
             )
         self.groups, member = _labels("groups", groups, len(x))
         if not isinstance(trials, numbers.Number):

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gpcox.observations.axes import is_duration
-from gpcox.observations.counts import Counts
+from gpcox.observations.counts import Counts, future_bins
 from gpcox.observations.events import Events
 from gpcox.observations.windows import Window, mesh, midpoints
 from gpcox.posterior.estimate import Estimate
@@ -42,7 +41,7 @@ class Answers(Fit):
     outside the data's window.
     """
 
-    def _pick(self, values: np.ndarray, group: Any, weights: Any = 1.0) -> np.ndarray:
+    def pick(self, values: np.ndarray, group: Any, weights: Any = 1.0) -> np.ndarray:
         """From (draws, groups, ...), one group or the weighted sum of all."""
         groups = self.data.groups or ()
         if group is None:
@@ -59,7 +58,7 @@ class Answers(Fit):
     def rate_at(self, x: np.ndarray, group: Any = None, covariates: Covariates = None) -> np.ndarray:
         """`rate` at (n, d) model coordinates."""
         log_rate = self.log_rate(x, covariates)
-        return self._pick(np.exp(log_rate, out=log_rate), group, self._shares())
+        return self.pick(np.exp(log_rate, out=log_rate), group, self._shares())
 
     def rate(self, points: Any, group: Any = None, covariates: Covariates = None) -> np.ndarray:
         """Draws (draws, n) of the rate at any points, inside the window or not."""
@@ -97,14 +96,14 @@ class Answers(Fit):
         values = self.log_rate(x, only=name)
         if group is None and (values != values[:, :1]).any():
             raise ValueError(f"{name!r} differs by group. Choose one of {self.data.groups}.")
-        return self._pick(values[:, :1] if group is None else values, group)
+        return self.pick(values[:, :1] if group is None else values, group)
 
     def slope(self, points: Any = None, group: Any = None, over: Any = None) -> Estimate:
         """The rate's change per unit of time, over a span of `over` (by default 1% of the window).
 
         `slope().probability(above=0)` is the probability that the rate is rising.
         """
-        axis, x = self.time_axis("A slope"), self._points(points)
+        axis, x = self.data.frame.time_for("A slope"), self._points(points)
         (low, high), time = self.data.window.bounds[axis], self.data.frame.axes[axis]
         span = max(0.01 * (high - low), 2 * self.grid.spacing[axis]) if over is None else time.length(over)
         if not span > 0:
@@ -124,7 +123,7 @@ class Answers(Fit):
         curve = self.curve(points, group)
         return pd.DataFrame(curve.coords | {"probability": curve.probability(level)})
 
-    def _window(self, window: Any) -> Window:
+    def region(self, window: Any) -> Window:
         own = self.data.window
         region = Window.of(window, self.data.frame, own.bounds)
         if own.polygon is None:
@@ -137,7 +136,7 @@ class Answers(Fit):
         if window is None:
             expected, effort = self.expected_counts() * data.observed, data.effort * data.observed
         else:
-            region = self._window(window)
+            region = self.region(window)
             if data.weighted:
                 span = Window(tuple(cuts[None, [0, -1]] for cuts in data.cuts))
                 if data.regions is None and not span.contains(np.array(region.bounds).T).all():
@@ -149,10 +148,10 @@ class Answers(Fit):
             expected, effort = self.predict(bins, covariates)
         groups = self.field.shape[0]
         effort = effort.reshape(1, groups, -1).sum(axis=2)
-        effort = self._pick(effort, group, 1.0 if data.weighted else 1 / groups)
+        effort = self.pick(effort, group, 1.0 if data.weighted else 1 / groups)
         if not effort[0] > 0:
             raise ValueError(f"The window {window!r:.80} lies wholly outside the study region.")
-        return self._pick(expected.reshape(self.draws, groups, -1).sum(axis=2), group), effort
+        return self.pick(expected.reshape(self.draws, groups, -1).sum(axis=2), group), effort
 
     def total(self, window: Any = None, group: Any = None, covariates: Covariates = None) -> Estimate:
         """The expected number of events in a window, by default over all that was observed."""
@@ -167,19 +166,14 @@ class Answers(Fit):
         above, below = (self.mean_rate(window, group).draws for window in (first, second))
         return Estimate(above / below, "rate ratio")
 
-    def time_axis(self, question: str) -> int:
-        if (axis := self.data.frame.time) is None:
-            raise ValueError(f"{question} needs a time axis, and these data are a map.")
-        return axis
-
     def peak(self, window: Any = None, group: Any = None) -> Estimate:
         """The time at which the rate, summed over space, is highest."""
-        axis, region = self.time_axis("The time of the peak"), self._window(window)
+        axis, region = self.data.frame.time_for("The time of the peak"), self.region(window)
         grid, centres = self.grid.covering(region.bounds)
         cuts = [e if i == axis else e[[0, -1]] for i, e in enumerate(grid.edges)]
         expected, effort = self.predict(Counts.blank(self.data, cuts, region))
         rates = (expected / np.where(effort > 0, effort, np.inf)).reshape(self.draws, self.field.shape[0], -1)
-        times = centres[axis][self._pick(rates, group, self._shares()).argmax(axis=1)]
+        times = centres[axis][self.pick(rates, group, self._shares()).argmax(axis=1)]
         return Estimate(np.clip(times, *region.bounds[axis]), "peak", axis=self.data.frame.axes[axis])
 
     def forecast(
@@ -195,41 +189,18 @@ class Answers(Fit):
 
         By default the bins continue the data's, and the last bin's exposure holds.
         """
-        bins = self._future(horizon, step)
+        bins = future_bins(self.data, horizon, step)
         if exposure is not None:
             bins = bins.exposed(exposure)
         expected, where = self.predict(bins, covariates)[0], places(bins)
         counts = Estimate(self.sample_counts(expected, seed), "count", "events", where)
         return Forecast(bins, Estimate(expected, "expected count", "events", where), counts)
 
-    def _future(self, horizon: Any, step: Any) -> Counts:
-        data, index = self.data, self.time_axis("A forecast")
-        axis, start = data.frame.axes[index], data.window.bounds[index][1]
-        try:
-            stop = start + axis.length(horizon)
-        except (TypeError, ValueError):
-            if not axis.dated or (is_duration(horizon) and not str(horizon)[:4].isdigit()):
-                raise
-            stop = float(axis.encode([horizon])[0])
-        if not start < stop < np.inf:
-            raise ValueError(f"horizon={horizon!r} must end after the data, at {axis.show(start)}.")
-        if step is None:
-            step = axis.step_of(data.cuts[index])
-        edges = axis.steps(start, stop, step, align=False)
-        # Months and years vary in length, so a horizon very near an edge means that edge.
-        near = np.flatnonzero(abs(edges[1:] - stop) < 0.1 * axis.length(step))
-        if len(near) and is_duration(horizon):
-            edges, stop = edges[: near[0] + 2], edges[near[0] + 1]
-        cuts = [edges if i == index else c for i, c in enumerate(data.cuts)]
-        bins = Counts.blank(data, cuts, data.window.along(index, start, stop), data.regions)
-        last = np.take(data.exposure, [-1], index - len(cuts))
-        return bins.replace(exposure=bins.exposure * last, weighted=data.weighted)
-
     def simulate_events(
         self, window: Any = None, draw: int = 0, seed: int = 0, covariates: Covariates = None
     ) -> Events:
         """Events from one draw of the rate, in the data's window or any other, such as the future."""
-        region = self.data.window if window is None else self._window(window)
+        region = self.data.window if window is None else self.region(window)
         grid, _ = self.grid.covering(region.bounds)
         rng = np.random.default_rng([self.seed, 3, draw, seed])
         # Simulate in whole cells, and then keep what falls in the window.

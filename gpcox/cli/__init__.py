@@ -1,0 +1,1 @@
+"""The `gpcox` command: tables in, report out."""

@@ -1,0 +1,29 @@
+"""Figures. Each function takes a fit and matplotlib axes (or makes them), and returns the axes."""
+
+from gpcox.plots.fit import convergence, covariance, kernel, padded
+from gpcox.plots.maps import exceedance_map, mean_map, residual_map, uncertainty_map
+from gpcox.plots.series import component, draws, exceedance, forecast, prior_draws, rate, versus
+from gpcox.plots.validation import checks, dispersion, rescaling, residuals, zeros
+
+__all__ = [
+    "checks",
+    "component",
+    "convergence",
+    "covariance",
+    "dispersion",
+    "draws",
+    "exceedance",
+    "exceedance_map",
+    "forecast",
+    "kernel",
+    "mean_map",
+    "padded",
+    "prior_draws",
+    "rate",
+    "rescaling",
+    "residual_map",
+    "residuals",
+    "uncertainty_map",
+    "versus",
+    "zeros",
+]

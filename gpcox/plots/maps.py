@@ -1,0 +1,123 @@
+"""Maps of the first two axes. Data in space and time are shown at one `time`, or averaged."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gpcox.observations.windows import mesh
+from gpcox.plots.style import INK, canvas, label, text
+from gpcox.posterior.answers import Answers
+
+SIDE = 250  # points along an axis, at most
+
+
+def _paint(fit: Answers, ax: Any, edges: Any, values: np.ndarray, title: str, **style: Any) -> Any:
+    """Colour the rectangles between `edges`, given in model coordinates."""
+    frame, polygon = fit.data.frame, fit.data.window.polygon
+    (left, right), (bottom, top) = fit.data.window.bounds[:2]
+    square = frame.time not in (0, 1)
+    height = np.clip((top - bottom) / (right - left), 0.3, 1.2) if square else 0.6
+    ax = canvas(ax, (7.0, 0.8 + 5.3 * height))
+
+    def shown(xy: np.ndarray) -> list[Any]:
+        return [a.decode(c, clock=True) for a, c in zip(frame.axes, frame.project(xy, True).T)]
+
+    x, y = (c.reshape(len(edges[0]), -1) for c in shown(mesh(edges)))
+    image = ax.pcolormesh(x, y, values, rasterized=True, **style)
+    if polygon is not None:
+        import shapely
+        from matplotlib.path import Path
+
+        def outline(shape: Any) -> list[np.ndarray]:
+            rings = shapely.get_rings(shapely.get_parts(shapely.orient_polygons(shape)))
+            return [np.column_stack(shown(np.array(ring.coords))) for ring in rings]
+
+        border = Path.make_compound_path(*map(Path, outline(polygon)))
+        image.set_clip_path(border, ax.transData)
+        for ring in outline(np.array(fit.data.regions or [polygon])):
+            ax.plot(*ring.T, color=INK, lw=0.4)
+        (left, bottom), (right, top) = border.vertices.min(axis=0), border.vertices.max(axis=0)
+        ax.set(xlim=(left, right), ylim=(bottom, top))
+    if frame.centre is not None:
+        names = [text(axis.name) for axis in frame.axes[:2]]
+        ax.set(xlabel=names[0], ylabel=names[1], aspect=1 / np.cos(np.radians(frame.centre[1])))
+    else:
+        ax.set(xlabel=label(frame.axes[0]), ylabel=label(frame.axes[1]))
+        ax.set_aspect("equal" if square else "auto")
+    ax.figure.colorbar(image, cax=ax.inset_axes((1.03, 0, 0.03, 1)), label=text(title))
+    return ax
+
+
+def _survey(
+    fit: Answers, time: Any, sample: Callable[[Any], Any], summary: Callable[[Any], Any]
+) -> tuple[list[np.ndarray], np.ndarray]:
+    """Edges, and `summary` of the draws that `sample` gives in each rectangle between them."""
+    bounds, frame = fit.data.window.bounds, fit.data.frame
+    if len(bounds) not in (2, 3):
+        raise ValueError(f"A map needs two or three axes, not {len(bounds)}. Use plots.rate.")
+    edges = [e[np.unique(np.linspace(0, len(e) - 1, SIDE).round().astype(int))] for e in fit.grid.edges[:2]]
+    axes = [np.clip((e[1:] + e[:-1]) / 2, *b) for e, b in zip(edges, bounds)]
+    if len(bounds) == 3:
+        times = fit.lattice()[2]
+        axes.append(times[:: 1 + len(times) // 24] if time is None else frame.axes[2].encode([time]))
+    x, depth = mesh(axes), len(axes[2]) if len(axes) == 3 else 1
+    step = depth * max(1, 30_000_000 // (fit.draws * depth * fit.field.shape[0]))
+    blocks = (sample(x[i : i + step]).reshape(fit.draws, -1, depth).mean(2) for i in range(0, len(x), step))
+    values = np.concatenate([summary(block) for block in blocks]).reshape(len(axes[0]), -1)
+    inside = fit.data.window.measure([*edges, *(np.array(b) for b in bounds[2:])]) > 0
+    return edges, np.where(inside.reshape(values.shape), values, np.nan)
+
+
+def mean_map(
+    fit: Answers, ax: Any = None, *, group: Any = None, time: Any = None, points: bool = True
+) -> Any:
+    """The posterior mean of the rate, with the events as `points` if they are few enough."""
+    edges, values = _survey(fit, time, lambda x: fit.rate_at(x, group), lambda r: r.mean(axis=0))
+    wide = np.nanmax(values) > 30 * np.nanquantile(values, 0.1)
+    ax = _paint(fit, ax, edges, values, fit.unit, cmap="viridis", norm="log" if wide else None)
+    if points and fit.events is not None and len(fit.grid.shape) == 2:
+        member = None if group is None else (fit.data.groups or ()).index(group)
+        x = fit.events.x if member is None else fit.events.x[fit.events.member == member]
+        if len(x) <= 5000:
+            size = 6 if len(x) < 300 else 1.5
+            ax.scatter(*fit.data.frame.decode(x).values(), size, "white", lw=0, alpha=0.8)
+    return ax
+
+
+def uncertainty_map(fit: Answers, ax: Any = None, *, group: Any = None, time: Any = None) -> Any:
+    """The posterior sd of the log rate, which is about the rate's relative error."""
+    edges, values = _survey(fit, time, lambda x: fit.rate_at(x, group), lambda r: np.log(r).std(axis=0))
+    return _paint(fit, ax, edges, values, "sd of the log rate", cmap="magma")
+
+
+def exceedance_map(
+    fit: Answers, level: float, ax: Any = None, *, group: Any = None, time: Any = None
+) -> Any:
+    """The probability that the rate is above `level`."""
+    edges, values = _survey(fit, time, lambda x: fit.rate_at(x, group), lambda r: (r > level).mean(0))
+    return _paint(fit, ax, edges, values, f"P(rate > {level:g})", cmap="Reds", vmin=0, vmax=1)
+
+
+def component_map(fit: Answers, name: str, ax: Any, group: Any) -> Any:
+    edges, values = _survey(fit, None, lambda x: fit.component_at(name, x, group), lambda v: v.mean(0))
+    reach = np.nanmax(abs(values))
+    return _paint(fit, ax, edges, values, f"{name}: log rate", cmap="RdBu_r", vmin=-reach, vmax=reach)
+
+
+def residual_map(fit: Answers, checks: Any, ax: Any = None) -> Any:
+    """Observed less expected counts, smoothed, in standard deviations of the smoothed noise."""
+    from scipy.ndimage import gaussian_filter
+
+    data = fit.data
+    edges = [np.linspace(cuts[0], cuts[-1], 97) for cuts in data.cuts[:2]]
+    x = np.tile(data.centres[:, :2], (fit.field.shape[0], 1)).T
+    seen = data.observed.ravel()
+    width = max(3.0, 60 / np.sqrt(len(np.unique(x, axis=1).T)))
+    residual, variance = (
+        gaussian_filter(np.histogram2d(*x[:, seen], edges, weights=a.ravel()[seen])[0], w, mode="constant")
+        for a, w in ((checks.residuals, width), (checks.variances, width / np.sqrt(2)))
+    )
+    # The square of a Gaussian filter is a narrower one, over 4 pi width^2.
+    values = residual / np.sqrt(np.where(variance > 0, variance, np.nan) / (4 * np.pi * width**2))
+    return _paint(fit, ax, edges, values, "smoothed residual (sd)", cmap="RdBu_r", vmin=-3, vmax=3)
