@@ -43,7 +43,7 @@ def start(spec: Specification) -> tuple[np.ndarray, Layout]:
                 t[slot.index] = prior.coordinate(np.clip(value, *prior.quantiles[[0, -1]]))
     # Small series are padded for the whole prior, so that their size does not depend on the data.
     if not small:
-        spread = np.array([min(1.0, 0.25 / prior.spread) for prior in priors])
+        spread = np.array([min(1.0, 0.15 / prior.spread) for prior in priors])
     likely = (0 if small else t) + spread * _scores(len(t))
     return t, spec.start(spec.parameters.values(likely))
 
@@ -90,6 +90,7 @@ class Run:
     def approximate(self, limit: int, report: Report, mode: bool = False) -> nested.Gaussian:
         while True:
             fit = nested.approximate(self.layout.model, self.t, self.rng, limit, report, mode)
+            if __import__("os").environ.get("DBG"): print([b.shape for b in self.layout.model.field.bases], self.layout.site.grid.shape, len(fit.history), fit.converged, np.round(self.spec.parameters.values(fit.t),3), np.sqrt(np.diag(fit.covariance)).round(2), round(fit.informed), fit.single, sum(fit.solves), fit.variance.mean(), __import__("time").process_time(), flush=True)
             self.t, self.history = fit.t, self.history + fit.history
             spread = 0 if mode else _scores(len(fit.t)) @ np.linalg.cholesky(fit.covariance).T
             cut_off = not fit.converged and limit < 20
@@ -172,7 +173,7 @@ class Run:
         free = [*spec.parameters.free(), *(e.name for e in effects if e.sd or e.centre)]
         # In standardised coordinates every prior has an sd of about 1.
         narrowing = {
-            name: float(draws.t[:, slots].std(axis=0).max() + abs(draws.t[:, slots].mean()) / 4)
+            name: float(draws.t[:, slots].std(axis=0).max())
             for name in spec.parameters.free()
             if (slots := spec.parameters.slots(name))
         } | {e.name: float(offset.std() / e.sd) for e, offset in zip(effects, offsets) if e.sd}

@@ -99,7 +99,7 @@ class CoxProcess:
             self.data,
             events,
             parameters,
-            model_terms,
+            terms.together(model_terms, len(bounds)),
             noise,
             covariates,
             {"intercept": intercept, **coefficients},

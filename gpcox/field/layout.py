@@ -15,12 +15,13 @@ from gpcox.field.grid import MAX_CELLS, Binning, Grid, check_size, is_even, subd
 from gpcox.field.likelihoods import Poisson
 from gpcox.field.model import Field, Model
 from gpcox.field.terms import Site, Term, Values
+from gpcox.kernels import Periodic
 from gpcox.kernels.parameters import Parameters
 from gpcox.observations import covariates
 from gpcox.observations.counts import Counts
 from gpcox.observations.events import Events
 
-REFINED_CELLS = 2**16  # automatic refinement stops here; a user's grain may go further
+REFINED_CELLS = 100_000  # automatic refinement stops here; a user's grain may go further
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +59,10 @@ class Specification:
         fields = all(map(covariates.is_field, self.covariates.values()))
         return self.events is not None and type(self.likelihood) is Poisson and fields
 
+    @property
+    def seasonal(self) -> bool:
+        return any(isinstance(leaf, Periodic) for t in self.terms for leaf in t.kernel.leaves())
+
     def grid(self, grain: Sequence[int]) -> Grid:
         data, edges = self.data, []
         for axis, cuts in enumerate(data.cuts):
@@ -78,6 +83,8 @@ class Specification:
         if grain is None:
             ndim, shape = len(self.data.cuts), self.grid([1] * len(self.data.cuts)).shape
             least = 0 if self.events is None else 1500 if ndim > 1 or len(self.events) > 3000 else 400
+            if least and ndim == 1 and self.seasonal:
+                least = max(least, min(int(np.nansum(self.data.counts)) // 4, 30_000))
             grain = (math.ceil((least / math.prod(shape)) ** (1 / ndim)) or 1,) * ndim
             grain = self._refine(self._resolve_covariates(grain), values)
         return self.build(grain, values)
@@ -103,32 +110,40 @@ class Specification:
     def wanted_resolution(self) -> float:
         ndim = min(len(self.data.cuts), 3)
         if self.pointwise:
-            return (4.0, 1.5, 1.0)[ndim - 1]
+            # Every period repeats a season's cells, so it can do with fewer.
+            return (1.5 if self.seasonal else 4.0, 1.5, 1.0)[ndim - 1]
         # Large counts fix each bin's mean rate, and cannot tell how it varies within the bin.
         rich = np.quantile(self.data.counts[self.data.observed], 0.9) > 100
         return 0.0 if rich else 2.0 if ndim == 1 else 0.7
 
     def _refine(self, grain: tuple[int, ...], values: Values) -> tuple[int, ...]:
+        """Halve the cells along the worst-resolved axes, until all will do or the limit is met."""
+        ndim, time = len(grain), self.data.frame.time
+        most = math.inf if self.pointwise else 8 if ndim == 1 else 4
         while True:
-            resolution = self.resolution(self.grid(grain), values)
-            most = math.inf if self.pointwise else 8 if len(grain) == 1 else 4
-            wanted = self.wanted_resolution
-            finer = self._doubled(grain, [r < wanted and g < most for r, g in zip(resolution, grain)])
-            if finer == grain:
+            resolution = np.array(self.resolution(self.grid(grain), values))
+            resolution[np.array(grain) >= most] = math.inf
+            worst = resolution.argmin()
+            if resolution[worst] >= self.wanted_resolution:
+                return grain
+            kin = (np.arange(ndim) == time) == (worst == time)
+            coarse = kin & (resolution <= 1.5 * resolution[worst])
+            if (finer := self._doubled(grain, coarse, REFINED_CELLS)) == grain:
                 return grain
             grain = finer
 
-    def _doubled(self, grain: tuple[int, ...], coarse: Any, limit: int = REFINED_CELLS) -> Any:
+    def _doubled(self, grain: tuple[int, ...], coarse: Any, limit: int) -> Any:
         cells = self.groups * math.prod(self.grid(grain).shape) * 2 ** sum(coarse)
         return grain if cells > limit else tuple(g * (1 + bool(c)) for g, c in zip(grain, coarse))
 
     def _resolve_covariates(self, grain: tuple[int, ...]) -> tuple[int, ...]:
         """Refine until the cells hold nearly all the variation of each covariate."""
+        allowed = 0.015 if self.terms else 0.003  # without a GP, coefficients are far more precise
         for name, covariate in self.covariates.items():
             while covariates.is_field(covariate):
                 hidden = self._on_cells(name, self.grid(grain))[1]
-                coarse = (hidden.sum() > 0.015) & (hidden > hidden.max() / 4)
-                if (finer := self._doubled(grain, coarse, 2 * REFINED_CELLS)) == grain:
+                coarse = (hidden.sum() > allowed) & (hidden > hidden.max() / 4)
+                if (finer := self._doubled(grain, coarse, 3 * REFINED_CELLS)) == grain:
                     break
                 grain = finer
         return grain

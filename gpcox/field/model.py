@@ -73,6 +73,11 @@ class Model(Module):
         plain = type(self.likelihood) is Poisson and isinstance(self.binning, Direct)
         return plain and all(effect.normal for effect in self.field.effects)
 
+    def tolerates_float32(self, information: Array, weights: Array) -> bool:
+        # A spectrum is rounded relative to its peak, and a log rate to about 1e-6.
+        peak = information[len(self.field.effects) :].max(initial=0)
+        return type(self.likelihood) is Poisson and peak < 1e5 and weights.max() < 1e4
+
     def _bound(self, tree: Any, t: Array) -> Any:
         return bind(tree, [prior.value(t[i]) for i, prior in enumerate(self.priors)])
 

@@ -71,6 +71,20 @@ class Cycle(Ring):
         return values[..., self.left] + self.share * rise[..., self.left]
 
 
+class Tiled(Ring):
+    """A season of a whole number of cells, which needs only copying. Clock changes cut it."""
+
+    runs: tuple[tuple[int, int], ...] = static()  # the first node and length of each stretch
+
+    def to_cells(self, values: Array) -> Array:
+        xp, parts = namespace(values), []
+        for first, length in self.runs:
+            shape = (*values.shape[:-1], (first + length) // self.size + 1, self.size)
+            repeated = xp.broadcast_to(values[..., None, :], shape).reshape(*shape[:-2], -1)
+            parts.append(repeated[..., first : first + length])
+        return xp.concatenate(parts, axis=-1)
+
+
 class Torus(Basis):
     """A stationary term. It is constant along any axis of the grid whose ring is None."""
 

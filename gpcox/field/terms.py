@@ -13,9 +13,9 @@ from gpcox.arrays import Array
 from gpcox.field.bases import Basis, Slope, Walk
 from gpcox.field.grid import Grid
 from gpcox.field.hartley import fast_size
-from gpcox.field.spectral import Cycle, Padded, Torus
+from gpcox.field.spectral import Cycle, Padded, Tiled, Torus
 from gpcox.kernels import AR1, Brownian, Constant, Linear, Periodic, SquaredExponential, WhiteNoise
-from gpcox.kernels.algebra import DECAYS, FLAT, PERSISTS, Kernel, Leaf, Product
+from gpcox.kernels.algebra import DECAYS, FLAT, PERSISTS, Kernel, Leaf, Product, Sum
 from gpcox.kernels.parameters import Slot, bind
 
 TOLERANCE = 0.008  # of the variance, for wrap-around; the model promises 1%
@@ -29,6 +29,7 @@ class Term:
     name: str
     kernel: Kernel
     grouped: bool = False
+    whole: Kernel | None = None  # all stationary terms together, against which errors count
     trend: Any = None  # for a linear or Brownian term: its basis class, axis and origin
 
     def correlation(self, values: Values, axis: int, ndim: int, lags: Array) -> Array:
@@ -36,12 +37,17 @@ class Term:
         covariance = along(self.kernel, values, axis, ndim, np.r_[0.0, lags])
         return covariance[:, 1:] / covariance[:, :1]
 
+    def share(self, values: Values, ndim: int) -> Array:
+        """This term's part (samples, 1) of the variance."""
+        own, whole = (along(k, values, 0, ndim, np.zeros(1)) for k in (self.kernel, self.whole or self.kernel))
+        return own / whole
+
     def wrap_error(self, values: Values, axis: int, grid: Grid, gaps: Array) -> Array:
         """The error (samples, gaps) in the correlation, if the ring closes over such a gap."""
         outline = dataclasses.replace(self, kernel=bind(self.kernel, values).map_leaves(_envelope))
         ndim, extent = len(grid.shape), float(np.ptp(grid.edges[axis]))
         near, far = (outline.correlation((), axis, ndim, lags) for lags in (gaps, gaps + extent))
-        return abs(near) + 2 * ndim * abs(far)
+        return (abs(near) + 2 * ndim * abs(far)) * self.share(values, ndim)
 
     def half_width(self, values: Values, axis: int, grid: Grid) -> float:
         """The typical distance over which the term changes. Infinite if it has none."""
@@ -52,7 +58,7 @@ class Term:
         low = self.correlation(values, axis, len(grid.shape), lags) < 0.5
         width = float(np.median(np.where(low.any(axis=1), lags[low.argmax(axis=1)], lags[-1])))
         periods = [k.far(axis) for k in self.kernel.leaves() if isinstance(k, Periodic)]
-        return min([width, *(period / 4 for period in periods if isinstance(period, float))])
+        return min([width, *(period / 8 for period in periods if isinstance(period, float))])
 
     def stride_error(self, values: Values, axis: int, grid: Grid, stride: int, events: float) -> float:
         """The harm, 1 being the most allowed, of interpolating between every `stride`-th cell."""
@@ -60,7 +66,8 @@ class Term:
         half, whole = self.correlation(values, axis, ndim, np.array([step / 2, step])).T
         missed = (1.5 + whole / 2 - 2 * half) * along(self.kernel, values, axis, ndim, np.zeros(1))[:, 0]
         per_node = events * stride**ndim / math.prod(grid.shape)
-        return float(np.quantile(np.maximum(ndim * (1 - whole) / 0.016, missed * per_node / 0.02), 0.8))
+        blur = ndim * (1 - whole) * self.share(values, ndim)[:, 0]
+        return float(max(np.median(blur) / 0.016, np.quantile(missed, 0.8) * per_node / 0.02))
 
 
 def along(kernel: Kernel, values: Values, axis: int, ndim: int, lags: Array) -> Array:
@@ -83,7 +90,7 @@ def split(kernel: Kernel, bounds: Sequence[tuple[float, float]], grouped: bool =
         leaves = part.leaves()
         name = next((leaf.name or "gp" for leaf in leaves), "constant")
         if part.far(0) is None:
-            terms += [Term(name, part, grouped, trend) for trend in _trends(part, bounds)]
+            terms += [Term(name, part, grouped, trend=trend) for trend in _trends(part, bounds)]
             continue
         for axis in axes:
             if isinstance(part.far(axis), Slot):
@@ -97,6 +104,12 @@ def split(kernel: Kernel, bounds: Sequence[tuple[float, float]], grouped: bool =
                 part = Product((part, SquaredExponential(1.0, reach, dims=(axis,))))
         terms.append(Term(name, part, grouped))
     return terms
+
+
+def together(terms: Sequence[Term], ndim: int) -> list[Term]:
+    """The terms of one model, each aware of the others that vary."""
+    varying = [t.kernel for t in terms if any(t.kernel.far(a) not in (None, FLAT) for a in range(ndim))]
+    return [dataclasses.replace(term, whole=Sum(tuple(varying))) for term in terms]
 
 
 def _factors(kernel: Kernel) -> list[Kernel]:
@@ -154,11 +167,7 @@ class Site:
         if far == FLAT:
             return None
         if far != DECAYS:
-            size = self._cycle_size(term, values, axis)
-            clock = self.clock(axis, centres)
-            left, share = np.divmod((clock - clock[0]) / far * size, 1)
-            response = self._response(axis, size, far / size)
-            return Cycle(clock[0], far / size, response, size, (left % size).astype(np.int32), share)
+            return self._season(term, values, axis)
         stride = 1
         while coarse and stride < cells:
             if term.stride_error(values, axis, grid, 2 * stride, self.events) > 0.5:
@@ -166,13 +175,30 @@ class Site:
             stride *= 2
         if self.padding is None:
             gaps = cells * step * 2 ** np.arange(-6, 10, 1 / 3)
-            enough = np.quantile(term.wrap_error(values, axis, grid, gaps), 0.9, axis=0) < TOLERANCE
+            # Padding for a long tail of length scales is cheap only in one dimension.
+            level = 0.9 if len(grid.shape) == 1 else 0.75
+            enough = np.quantile(term.wrap_error(values, axis, grid, gaps), level, axis=0) < TOLERANCE
             gap = gaps[enough.argmax() if enough.any() else -1]
         else:
             gap = 2 * self.padding[axis]
         size = fast_size(math.ceil((cells + gap / step) / stride - 1e-6) + 2 * (stride > 1))
         response = self._response(axis, size, step * stride)
         return Padded(float(centres[0]), step * stride, response, size, cells, stride)
+
+    def _season(self, term: Term, values: Values, axis: int) -> Any:
+        period, clock = term.kernel.far(axis), self.clock(axis, self.grid.centres(axis))
+        size = max(1, round(period / self.grid.spacing[axis]))
+        nodes = (clock - clock[0]) / period * size
+        starts = np.flatnonzero(np.diff(np.rint(nodes), prepend=-2) != 1)
+        slip = abs(nodes - np.rint(nodes)).max() * period / size
+        whole = abs(size * self.grid.spacing[axis] / period - 1) < 2e-4
+        if whole and 3 < size < len(clock) and len(starts) <= 16 and slip < 0.15 * term.half_width(values, axis, self.grid):
+            runs = zip((np.rint(nodes[starts]) % size).astype(int).tolist(), np.diff([*starts, len(clock)]).tolist())
+            return Tiled(clock[0], period / size, self._response(axis, size, period / size), size, tuple(runs))
+        size = self._cycle_size(term, values, axis)
+        left, share = np.divmod((clock - clock[0]) / period * size, 1)
+        response = self._response(axis, size, period / size)
+        return Cycle(clock[0], period / size, response, size, (left % size).astype(np.int32), share)
 
     def _cycle_size(self, term: Term, values: Values, axis: int) -> int:
         alone = sum(term.kernel.far(i) != FLAT for i in range(len(self.grid.shape))) == 1
@@ -201,5 +227,5 @@ class Site:
             strided = isinstance(ring, Padded) and ring.stride > 1
             if strided and term.stride_error(values, axis, self.grid, ring.stride, self.events) > 1:
                 return False
-        typical, high = np.quantile(self.wrap_error(term, basis, values), [0.55, 0.9])
+        typical, high = np.quantile(self.wrap_error(term, basis, values), [0.5, 0.9 if len(self.grid.shape) == 1 else 0.7])
         return self.padding is not None or bool(typical < TOLERANCE and high < 0.05)

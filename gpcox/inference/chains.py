@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import math, os
 from typing import Any
 
 import jax
@@ -18,8 +18,9 @@ from gpcox.inference.whitening import Point, Whitening
 
 # Effective draws wanted per draw, for the rate and for each hyperparameter.
 RATE_TARGET, PARAMETER_TARGET = 0.5, 0.2
-# Gradients times latents that a fit may spend on extra precision: about a minute on two cores.
-BUDGET = 2.5e9
+WIDTH_TARGET = 0.018  # the relative Monte Carlo error of the bands' width, at 1,000 draws
+# Gradients times latents that a fit may spend on extra precision: half a minute on two cores.
+BUDGET = 1.6e9
 
 
 class Chains:
@@ -28,14 +29,18 @@ class Chains:
     def __init__(self, fit: Gaussian, count: int, rng: np.random.Generator, nuts: bool) -> None:
         self.problem, self.count, self.rng, self.nuts = fit.problem, count, rng, nuts
         self.whitening = Whitening.of(fit)
-        self._placed = devices.put(self.whitening)
         self.size, self.length, self.most, self.gradients = 0.4, 2.0, 1024, 0
         candidates = np.flatnonzero(fit.local.weights > 0)
-        self.watched = devices.put(rng.choice(candidates if len(candidates) else [0], 48))
+        self.watched = devices.put(rng.choice(candidates if len(candidates) else [0], 48).astype(np.int32))
         u = 0.7 * rng.standard_normal((count, len(fit.t)))
         z = self.whitening.whiten(fit.residuals(rng, count))
         spectra = tuple(np.zeros((count, *np.shape(s))) for s in fit.local.spectra)
         self.state = State((u, z), u[:, :0], (u, z), Point(u, z, spectra), np.zeros((count, 48)))
+        # A wide posterior has tails that need far shorter steps than its bulk does.
+        self.target = 0.85 if nuts else 0.75
+        if fit.reach.max(initial=0) > 0.25:
+            self.target = 0.95 if self.problem.size < 4000 else 0.88
+        self._fit, self._shared = fit, fit.put((fit.problem, self.whitening))
         self._evaluate(u, z)
 
     def _evaluate(self, u: Array, z: Array) -> None:
@@ -46,12 +51,14 @@ class Chains:
         self._transition(np.zeros(self.count), 0 if self.nuts else 1)
 
     def _transition(self, sizes: Array, steps: int) -> dict[str, Array]:
-        momentum = tuple(self.rng.standard_normal(q.shape) for q in self.state.position)
+        kind = np.float32 if self._fit.single else float
+        momentum = tuple(self.rng.standard_normal(q.shape, kind) for q in self.state.position)
         chance = self.rng.random(self.count)
         chance = (chance * 2**31).astype(np.int32) if self.nuts else np.log(chance)
-        shared = (self.problem, self._placed, self.watched, steps)
+        shared = (*self._shared, self.watched, steps)
         kernel = no_u_turn if self.nuts else hamiltonian
-        self.state, stats = kernel(shared, (self.state, momentum, sizes, chance))
+        with self._fit.precision():
+            self.state, stats = kernel(shared, (self.state, momentum, sizes, chance))
         stats = devices.get(stats)
         self.gradients += int(stats["n_steps"].sum()) if self.nuts else steps * self.count
         return stats
@@ -67,31 +74,35 @@ class Chains:
     def trace(self) -> Array:
         """What is watched for convergence: (chains, hyperparameters + bins + 1)."""
         t, watched = devices.get((self.state.point.t, self.state.watched))
-        return np.column_stack([t, watched, watched.mean(axis=1)])
+        return np.column_stack([t, watched, watched.mean(axis=1)]).astype(float)
+
+    def retune(self, rate: float, pace: float) -> None:
+        """Move the step size towards the target, given that rejections grow as its square."""
+        error = np.clip(math.log((1 - self.target) / (1.005 - rate)) / 2, -1, 0.4)
+        self.size = min(self.size * math.exp(pace * error), 1.0)
 
     def warm_up(self, report: Report) -> None:
         free, stuck = len(self.whitening.centre), np.zeros(self.count)
         span = max(5, 120 // self.count) if self.nuts or self.problem.size < 50_000 else 6
-        target = 0.85 if self.nuts or self.problem.size < 5000 else 0.75
-        previous, done = None, 0
+        previous, done, target = None, 0, self.target
         for block in range(12):
             traces = []
             for _ in range(span):
                 stats = self.step(4 << min(done, 8))
                 rate, done = stats["acceptance_rate"].mean(), done + 1
-                pace = 1.5 if block == 0 or rate < 0.3 else 0.7
-                self.size = min(self.size * math.exp(pace * (rate - target)), 1.0)
+                self.retune(rate, 1.5 if rate < 0.2 else 0.8 if block == 0 else 0.35)
                 stuck = np.where(stats["moved"], 0, stuck + 1)
                 self._rescue(stuck, rate)
                 traces.append(self.trace())
                 report(f"warm-up step {done}")
+                if os.environ.get("DBG"): print(block, round(rate,2), round(self.size,3), self.length, self.most, self.problem.size, traces[-1].mean(0)[:free].round(2), traces[-1].std(0)[:free].round(2), flush=True)
             trace = np.array(traces[span // 3 if block == 0 else 0 :])
             mean, variance = trace.mean((0, 1)), trace.var((0, 1)) + 1e-300
             lag = 1 - (np.diff(trace, axis=0) ** 2).mean((0, 1)) / (2 * variance)
             slow = lag[:free].max(initial=0) > 0.7 or np.quantile(lag[free:], 0.8) > 0.45
             longer = slow and not self.nuts and block > 0 and self.length / self.size < self.most
             self.length *= 1.6 if longer else 1
-            self._rewhiten(trace[..., :free].reshape(len(trace) * self.count, free))
+            self.rewhiten(trace[..., :free])
             if previous is not None and not longer and rate > target - 0.25:
                 shift = abs(mean - previous) / np.sqrt(variance)
                 limit = 0.3 + 4 / math.sqrt(span * self.count)
@@ -111,15 +122,17 @@ class Chains:
             self.state = jax.tree.map(lambda leaf: leaf[source], devices.get(self.state))
             stuck[lost] = 0
 
-    def _rewhiten(self, t: Array) -> None:
+    def rewhiten(self, t: Array) -> None:
         """Fit the hyperparameters' centre and spread to the chains."""
         if not t.size:
             return
+        t = t.reshape(-1, t.shape[-1])
         old, centre = self.whitening, t.mean(axis=0)
         trust = len(t) / (len(t) + 8 * t.shape[1])
         covariance = trust * np.atleast_2d(np.cov(t.T)) + (1 - trust) * old.spread @ old.spread.T
         new = {"centre": centre, "spread": np.linalg.cholesky(covariance)}
-        self.whitening, self._placed = old._replace(**new), self._placed._replace(**devices.put(new))
+        self.whitening = old._replace(**new)
+        self._shared = (self._shared[0], self._shared[1]._replace(**self._fit.put(new)))
         u, z = devices.get(self.state.position)
         t = old.centre + u @ old.spread.T
         self._evaluate(np.linalg.solve(new["spread"], (t - centre).T).T, z)
@@ -136,6 +149,8 @@ def sample(
     chains = Chains(fit, devices.round_up(count), rng, nuts)
     length = max(8, -(-draws // count))
     chains.most = int(np.clip(BUDGET / size / count / (length + 20), 16, 1024))
+    if chains.target > 0.9 and not nuts and fit.variance.mean() > 0.5:
+        length *= 4  # heavy tails, which a short run would miss without knowing it
     chains.warm_up(report)
     kept: list[Any] = []
     thin = 1
@@ -145,35 +160,53 @@ def sample(
                 stats = chains.step()
             point = jax.tree.map(lambda a: a.astype(dtype), devices.get(chains.state.point[1:]))
             kept.append((chains.trace(), *point, stats))
-            report(f"draw {min(len(kept) * count, draws)} of {draws}")
+            report(f"exact draw {len(kept) * count}")
         trace = np.stack([entry[0][:count] for entry in kept], axis=1)
-        facts = _precision(trace, free, min(1.0, draws / (length * count)), draws)
-        short = facts["rate_ess"] < RATE_TARGET * draws or facts["parameter_ess"] < PARAMETER_TARGET * draws
-        affordable = 2 * chains.gradients * size < BUDGET and thin < 16
-        if nuts or not (affordable and (short or facts["r_hat"] > 1.1)):
+        facts, precise = _precision(trace, free, draws)
+        if nuts or precise or 2 * chains.gradients * size > BUDGET or thin * length * count > 12 * max(draws, 256):
             break
-        kept, thin = kept[1::2], 2 * thin
-    # Chain after chain, the last draws of each.
-    share = -(-draws // count)
-    order = [(chain, step) for chain in range(count) for step in range(length - share, length)]
-    order = [order[i] for i in np.linspace(0, len(order) - 1, draws).round().astype(int)]
+        chains.retune(np.mean([entry[-1]["acceptance_rate"] for entry in kept[length // 2 :]]), 0.7)
+        chains.rewhiten(trace[..., :free])
+        if 2 * length * count * size < 2e7:
+            length *= 2
+        else:
+            kept, thin = kept[1::2], 2 * thin
+    if nuts:
+        picks = np.arange(count * length).reshape(count, -1)[:, -(draws // count) :].ravel()
+    else:
+        # Spread the picks evenly from typical draws to extreme ones, to get the tails' share right.
+        ranked = np.argsort(_strangeness(trace[..., free:]).ravel())
+        picks = np.sort(ranked[((np.arange(draws) + rng.random()) * len(ranked) / draws).astype(int)])
     t, latents, spectra, stats = jax.tree.map(
-        lambda *steps: np.stack([steps[step][chain] for chain, step in order]), *kept
+        lambda *steps: np.stack([steps[pick % length][pick // length] for pick in picks]), *kept
     )
-    facts |= {"exact_steps": chains.gradients / draws, "acceptance": stats["acceptance_rate"].mean()}
+    acceptance = np.mean([entry[-1]["acceptance_rate"] for entry in kept])
+    facts |= {"exact_steps": chains.gradients / draws, "acceptance": float(acceptance)}
     stats.pop("moved")
     return Draws(t[:, :free], latents, spectra, *((count, stats) if nuts else (1, {})), facts)
 
 
-def _precision(trace: Array, free: int, share: float, draws: int) -> dict[str, float]:
-    """Effective sample sizes and r_hat, from a trace (chains, steps, quantities)."""
+def _strangeness(trace: Array) -> Array:
+    """Each draw's mean squared distance from the posterior mean, in sd."""
+    return ((trace - trace.mean((0, 1))) ** 2 / (trace.var((0, 1)) + 1e-300)).mean(axis=-1)
+
+
+def _precision(trace: Array, free: int, draws: int) -> tuple[dict[str, float], bool]:
+    """From a trace (chains, steps, quantities): figures of merit, and whether they will do."""
     with np.errstate(all="ignore"):
         ess, r_hat = effective_sample_size(trace), split_gelman_rubin(trace)
     # A negative estimate means draws so anticorrelated that they beat independent ones.
-    ess = np.minimum(np.nan_to_num(np.where(ess < 0, np.inf, ess), nan=np.inf) * share, draws)
+    ess = np.minimum(np.nan_to_num(np.where(ess < 0, np.inf, ess), nan=np.inf), draws)
     r_hat = np.nan_to_num(r_hat, nan=1.0)
-    return {
+    facts = {
         "rate_ess": float(np.quantile(ess[free:], 0.2)),
         "parameter_ess": float(ess[:free].min(initial=draws)),
         "r_hat": float(max(r_hat[:free].max(initial=1), np.quantile(r_hat[free:], 0.8))),
     }
+    width_error = _strangeness(trace[..., free:]).mean(axis=1).std() / math.sqrt(len(trace)) / 2
+    return facts, (
+        facts["rate_ess"] >= RATE_TARGET * draws
+        and facts["parameter_ess"] >= PARAMETER_TARGET * draws
+        and facts["r_hat"] < 1.1 + 2 / trace.shape[1]
+        and width_error < WIDTH_TARGET * math.sqrt(1000 / draws)
+    )

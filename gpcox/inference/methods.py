@@ -22,16 +22,16 @@ def mgvi(fit: Gaussian, draws: int, rng: np.random.Generator, report: Report, dt
     if not (fit.converged and fit.suffices()):
         return chains.sample(fit, draws, rng, report, False, dtype)
     whitening = Whitening.of(fit)
-    shared = (fit.problem, devices.put(whitening))
-    shapes = (fit.t, fit.mean, fit.local.spectra)
-    result = jax.tree.map(lambda a: np.empty((draws, *np.shape(a)), dtype), Point(*shapes))
-    result = result._replace(t=result.t.astype(float))
+    shared = fit.put((fit.problem, whitening))
+    fields = jax.tree.map(lambda a: np.empty((draws, *np.shape(a)), dtype), (fit.mean, fit.local.spectra))
+    result = Point(np.empty((draws, len(fit.t))), *fields)
     for first in range(0, draws, 2 * fit.batch):
         # A residual and its mirror image: two draws for one solve, and a mean without noise.
         z = whitening.whiten(fit.residuals(rng, fit.batch))
         u = rng.standard_normal((2, fit.batch, len(fit.t)))
         for side, sign in enumerate((1, -1)):
-            point = devices.get(_place(shared, (u[side], sign * z)))
+            with fit.precision():
+                point = devices.get(_place(shared, (u[side], sign * z)))
             for whole, part in zip(jax.tree.leaves(result), jax.tree.leaves(point)):
                 rows = whole[first + side : first + 2 * fit.batch : 2]
                 rows[...] = part[: len(rows)]

@@ -80,7 +80,7 @@ class Solution(NamedTuple):
 
 @devices.batched
 def _solve(shared: Any, row: Any) -> Solution:
-    problem, scale, mean, weights, stretch, preconditioner = shared
+    problem, preconditioner, scale, mean, weights, stretch = shared
     latent, data, start, tolerance = row
     jacobian = Metric.at(lambda xi: problem.log_expected(scale * xi), mean, 1.0)
     metric = jacobian.weighted(jnp.sqrt(weights))
@@ -106,6 +106,7 @@ class Gaussian:
         self.reach = np.ones(len(t))  # the change in log amplitude that one sd of each t makes
         self.informed = 0.0  # the effective number of latents that the data determine
         self.preconditioner: Any = None
+        self.single = problem.size + problem.bins > 6000  # float32, until the fit proves too sharp
         self.converged = False
         self.history: list[dict[str, Any]] = []
         self.solves: list[int] = []  # the iterations of each
@@ -122,28 +123,39 @@ class Gaussian:
         narrow = variance.mean() < 0.25**2 and (variance > 0.4).mean() < 0.01
         return bool(narrow and (self.reach < 0.16).all() and (np.diag(self.covariance) < 0.2**2).all())
 
+    def precision(self) -> Any:
+        """The context in which to run the inner loops."""
+        return jax.enable_x64(not self.single)
+
+    def put(self, tree: Any) -> Any:
+        """Arrays on the devices, in the precision of the inner loops."""
+        with self.precision():
+            return devices.put(devices.get(tree))
+
     @property
     def batch(self) -> int:
         """Rows solved at once: as many as stay in a processor's cache."""
-        room = 200_000 if jax.default_backend() == "cpu" else 20_000_000
-        return devices.round_up(int(np.clip(room // self.problem.size, 1, 16)))
+        room = 2_000_000 if jax.default_backend() == "cpu" else 20_000_000
+        fitting = room // max(self.problem.size, self.problem.bins)
+        return devices.round_up(16 if fitting >= 200 else 4 if fitting >= 4 else 1)
 
     def solve(self, rows: list[Any]) -> Iterator[Solution]:
         """Solve for rows of (latent part, data part, start, (absolute, relative) tolerance)."""
-        point = devices.put((self.local.amplitude, self.mean, self.local.weights, self.stretch()))
+        point = self.put((self.local.amplitude, self.mean, self.local.weights, self.stretch()))
         shapes = (self.problem.size, self.problem.bins, self.problem.size, 2)
         for first in range(0, len(rows), self.batch):
             chunk = rows[first : first + self.batch]
-            arrays = tuple(np.zeros((self.batch, size)) for size in shapes)
+            arrays = tuple(np.zeros((self.batch, size), point[0].dtype) for size in shapes)
             for i, row in enumerate(chunk):
                 for array, value in zip(arrays, row):
                     array[i] = value
-            solved = devices.get(_solve((self.problem, *point, self.preconditioner), arrays))
+            with self.precision():
+                solved = devices.get(_solve((*self._working, *point), arrays))
             self.solves += solved.iterations[: len(chunk)].tolist()
             yield from (Solution(*parts) for parts in list(zip(*solved))[: len(chunk)])
 
-    def noise(self, rng: np.random.Generator) -> tuple[Array, Array]:
-        return rng.standard_normal(self.problem.size), rng.standard_normal(self.problem.bins)
+    def noise(self, rng: np.random.Generator) -> tuple[Array, ...]:
+        return tuple(rng.standard_normal(n, np.float32) for n in (self.problem.size, self.problem.bins))
 
     @property
     def tolerance(self) -> tuple[float, float]:
@@ -160,13 +172,16 @@ class Gaussian:
 
     def refactorise(self) -> None:
         local = self._factorised = self.local
-        modes = choose_modes(self.problem, local.amplitude**2 * local.gain)
+        information = local.amplitude**2 * local.gain
+        modes = choose_modes(self.problem, information)
         arguments = (local.amplitude, self.mean, local.weights, local.gain, modes)
-        self.preconditioner = factorise(self.problem, *arguments)
+        self.preconditioner = devices.get(factorise(self.problem, *arguments))
+        self.single &= self.problem.tolerates_float32(information, local.weights)
+        self._working = self.put((self.problem, self.preconditioner))
 
     def stretch(self) -> np.ndarray:
         """The factor on each latent that carries the preconditioner to the present amplitudes."""
-        gain = devices.get(self.preconditioner.gain)
+        gain = self.preconditioner.gain
         old, new = (1 + local.amplitude**2 * gain for local in (self._factorised, self.local))
         return np.sqrt(old / new)
 
@@ -227,7 +242,7 @@ def approximate(
             others += [(0.0, np.sqrt(local.weights) * state.variance / 2, (1e-8, 1e-2))]
             rows += [(a, b, start, tolerance) for (a, b, tolerance), start in zip(others, starts)]
         newton, *solved = state.solve(rows)
-        diagonal = devices.get(state.preconditioner.diagonal) * state.stretch() ** 2
+        diagonal = state.preconditioner.diagonal * state.stretch() ** 2
         state.informed = float(abs((1 - diagonal).sum()))
         field_change = math.sqrt(max(-local.gradient @ newton.x, 0) / (1 + state.informed))
         # A Newton step is as good as exact if it barely changes the log rate.
@@ -239,10 +254,13 @@ def approximate(
             gradient = _update(state, local, pulls, diagonal, probes, solved)
             step = -state.covariance @ gradient
             hyper_change = math.sqrt(abs(gradient @ step))
-            # Where exact steps will follow, the Gaussian need only bring them close.
-            tolerance = 0.01 if mode else 0.1 if state.suffices() else 0.3
-            state.converged = max(field_change, hyper_change) < tolerance and updates > 1
-            state.step_hyperparameters(walker.step(step, gradient) if bend < 0.3 else 0 * step)
+            # The step is still taken, so what remains is a fraction of this.
+            tolerance = 0.01 if mode else 0.25
+            if not (mode or state.suffices()):
+                tolerance *= max(1, updates / 4)  # exact steps will follow, and finish the job
+            state.converged = max(2 * field_change, hyper_change) < tolerance and updates > 1
+            if bend < 0.3 and len(t):
+                state.step_hyperparameters(walker.step(step, gradient))
         near = bend < (0.6 if near else 0.3)
         changes = {"field_change": field_change, "hyper_change": hyper_change}
         state.history.append({"t": t, **changes, "cg_iterations": max(state.solves[before:])})

@@ -26,6 +26,9 @@ class Problem(Protocol):
     def gaussian_suffices(self) -> bool:
         """False if the model has parts that the Gaussian approximation leaves out."""
 
+    def tolerates_float32(self, information: Array, weights: Array) -> bool:
+        """Whether rounding to single precision would be lost in the posterior's own spread."""
+
     def spectra(self, t: Array) -> tuple[Array, ...]:
         """The amplitudes, term by term, without the repeats that symmetry implies."""
 

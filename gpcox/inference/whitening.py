@@ -14,7 +14,6 @@ import numpy as np
 import scipy.linalg
 
 from gpcox.arrays import Array
-from gpcox.inference import devices
 from gpcox.inference.nested import Gaussian
 from gpcox.inference.problem import Problem
 
@@ -39,7 +38,7 @@ class Whitening(NamedTuple):
 
     @classmethod
     def of(cls, fit: Gaussian) -> Whitening:
-        modes, root, diagonal, gain = devices.get(fit.preconditioner)
+        modes, root, diagonal, gain = fit.preconditioner
         scale = fit.local.amplitude
         information = 1 + scale**2 * gain
         sharpness = np.sqrt(information)

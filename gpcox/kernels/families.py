@@ -1,10 +1,12 @@
 """The kernel families. Below, `s` is `scale`, `l` is `lengthscale` and `r` is distance over `l`."""
 
+import functools
 import math
 from typing import Any
 
 import jax
 import numpy as np
+from scipy.special import logsumexp
 
 from gpcox.arrays import Array, namespace, static
 from gpcox.kernels.algebra import DECAYS, FLAT, Columns, Leaf
@@ -69,14 +71,32 @@ class Matern(Stationary):
         if nu in (0.5, 1.5, 2.5):
             z = math.sqrt(2 * nu) * r
             return xp.exp(-z) * (1 if nu == 0.5 else 1 + z if nu == 1.5 else 1 + z + z**2 / 3)
-        # JAX has no Bessel K. The kernel is a gamma mixture of Gaussians, on which the
-        # trapezoid rule in the log variance converges geometrically.
-        root = math.sqrt(nu)
-        lowest = -min(60, 25 / (nu - 1 if nu > 1 else nu) + 7 / root)
-        nodes = np.arange(lowest, math.log1p(30 / nu + 8 / root), min(0.3, 0.5 / root))
-        weights = np.exp(nu * (nodes - np.expm1(nodes)))
-        gaussians = xp.exp(-xp.asarray(r)[..., None] ** 2 * np.exp(-nodes) / 2)
-        return (gaussians * (weights / weights.sum())).sum(-1)
+        knots, pieces = _matern_spline(nu)
+        x = xp.log(xp.clip(r, math.exp(knots[0]), math.exp(knots[-1])))
+        index = xp.clip(((x - knots[0]) / (knots[1] - knots[0])).astype(int), 0, len(knots) - 2)
+        offset, (a, b, c, d) = x - xp.asarray(knots)[index], (xp.asarray(p)[index] for p in pieces)
+        value = xp.exp(-xp.exp(((a * offset + b) * offset + c) * offset + d))
+        return xp.where(r > 0, value, 1 - (nu / (nu - 1) if nu > 1 else 0) * r**2 / 2)
+
+
+@functools.cache
+def _matern_spline(nu: float) -> tuple[np.ndarray, np.ndarray]:
+    """`log(-log(correlation))` as a cubic spline in `log(r)`, since JAX has no Bessel function.
+
+    Its values come from the kernel's form as a gamma mixture of Gaussians, which unlike the
+    Bessel form keeps its precision near 1.
+    """
+    from scipy.interpolate import CubicSpline
+
+    knots, root = np.linspace(-24, 5, 2000), math.sqrt(nu)
+    lowest = min(60 + 25 / nu, 25 / (nu - 1) + 7 / root if nu > 1 else math.inf)
+    nodes = np.arange(-lowest, math.log1p(30 / nu + 8 / root), min(0.3, 0.5 / root))
+    weights = np.exp(nu * (nodes - np.expm1(nodes)))
+    exponents = -np.exp(2 * knots[:, None] - nodes) / 2
+    loss = -np.expm1(exponents) @ weights / weights.sum()
+    far = logsumexp(exponents, axis=1, b=weights / weights.sum())
+    depth = -np.where(loss < 0.5, np.log1p(-np.minimum(loss, 0.5)), far)
+    return knots, CubicSpline(knots, np.log(depth)).c
 
 
 class Matern12(Matern):

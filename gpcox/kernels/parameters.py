@@ -45,7 +45,7 @@ class Domain:
     size: float = 1.0
     length: Callable[[Any, int], float] = lambda value, axis: float(value)
     place: Callable[[Any, int], float] = lambda value, axis: float(value)
-    anchored: bool = False  # whether linear and Brownian kernels start from the window
+    anchored: bool = False  # whether the kernel goes on a grid over the bounds
 
     def extent(self, axes: Sequence[int]) -> float:
         spans = [self.bounds[a][1] - self.bounds[a][0] or 1.0 for a in axes]
@@ -196,12 +196,14 @@ def _complete(leaf: Leaf, key: str, value: Any, domain: Domain, fraction: float)
 
     def automatic(axes: Sequence[int]) -> Any:
         if is_length:
-            return dist.LogNormal(math.log(fraction * domain.extent(axes)), 1.2)
+            return dist.LogNormal(math.log(fraction * domain.extent(axes)), 1.2 if len(domain.bounds) == 1 else 1.0)
         if key == "scale":
             power = 0.5 if isinstance(leaf, Brownian) else 1.0 if isinstance(leaf, Linear) else 0.0
             return dist.Exponential(domain.extent(axes) ** power / domain.size)
         if key == "rho":
             return dist.Uniform(0.0, 1.0)
+        if isinstance(leaf, Periodic) and domain.anchored:
+            return dist.LogUniform(0.1, 5.0)  # down to a fiftieth of the period, which a grid holds
         return dist.LogNormal(0.0 if isinstance(leaf, Periodic) else math.log(2), 0.7)
 
     def complete(part: Any, axes: Sequence[int]) -> Any:

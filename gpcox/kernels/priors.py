@@ -20,6 +20,7 @@ _QUANTILES: dict[type, Callable[[Any, Array], Array]] = {
     dist.HalfNormal: lambda d, p: float(d.scale) * ndtri((1 + p) / 2),
     dist.Exponential: lambda d, p: -np.log1p(-p) / float(d.rate),
     dist.Uniform: lambda d, p: float(d.low) + p * (float(d.high) - float(d.low)),
+    dist.LogUniform: lambda d, p: float(d.low) * (float(d.high) / float(d.low)) ** p,
 }
 _SCORES = np.linspace(-4, 4, 161)
 

@@ -16,7 +16,7 @@ from gpcox.observations.windows import Edges, Window, split
 MAX_BINS = 20_000_000
 _CALENDAR = (
     *("1 second", "10 seconds", "1 minute", "10 minutes", "1 hour", "6 hours", "1 day", "1 week"),
-    *("1 month", "3 months", "1 year", "5 years", "25 years", "100 years"),
+    *("1 month", "3 months", "6 months", "1 year", "5 years", "25 years", "100 years"),
 )
 
 
@@ -188,6 +188,7 @@ class Events:
         target = float(np.clip(2 ** round(math.log2(4 * math.sqrt(each))), 64, 512))
         if len(spans) > 1:
             target = 24 if each < 1000 or len(spans) > 2 else 48
+            target /= 1 + (index == 2)
             if index < 2 and self.frame.time not in (0, 1):
                 target *= np.clip(math.sqrt(spans[index] / spans[1 - index]), 1 / 4, 4)
         shortest = axis.length(tick) if tick else 0.0

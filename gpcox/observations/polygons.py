@@ -32,7 +32,7 @@ def project(polygon: Any, frame: Frame) -> Any:
     if frame.centre is None:
         return polygon
     # A straight side in degrees bends on the plane, so it needs points along the way.
-    dense = shapely.segmentize(polygon, polygon.length / 1000)
+    dense = shapely.segmentize(polygon, 0.1)
     return shapely.make_valid(shapely.transform(dense, frame.project))
 
 
@@ -49,6 +49,15 @@ def refuse_overlaps(regions: list[Any]) -> None:
             f"Regions {first[worst]} and {second[worst]} overlap by {share[worst]:.1%} of the "
             "smaller, so events there would count twice. Cut the overlap out of one of them."
         )
+
+
+def clip(regions: Any, polygon: Any) -> np.ndarray:
+    """The part of each region that lies in the polygon."""
+    regions = np.array(regions)
+    shapely.prepare(polygon)
+    cut = ~shapely.covers(polygon, regions)
+    regions[cut] = shapely.intersection(regions[cut], polygon)
+    return regions
 
 
 def coverage(polygon: Any, x: np.ndarray, y: np.ndarray) -> np.ndarray:
@@ -74,7 +83,7 @@ def contains(polygon: Any, xy: np.ndarray) -> np.ndarray:
     """Whether each point lies in the polygon, or within rounding of its border."""
     shapely.prepare(polygon)
     inside = shapely.intersects_xy(polygon, xy[:, 0], xy[:, 1])
-    near = shapely.dwithin(polygon, shapely.points(xy[~inside]), 1e-6 * polygon.length)
+    near = shapely.dwithin(polygon, shapely.points(xy[~inside]), 1e-5 * np.sqrt(polygon.area))
     inside[~inside] = near
     return inside
 

@@ -156,7 +156,7 @@ class Window:
         if regions is not None:
             from gpcox.observations import polygons
 
-            cut = regions if self.polygon is None else [r & self.polygon for r in regions]
+            cut = regions if self.polygon is None else polygons.clip(regions, self.polygon)
             rows = (polygons.coverage(region, *cells[:2]).reshape(1, -1) for region in cut)
             space = sparse.vstack([sparse.csr_array(row) for row in rows], "csr")
             if len(bins) == 2:

@@ -25,7 +25,7 @@ _CLASSES = {
     for cls in (
         *(axes.Axis, axes.Frame, windows.Window, counts.Counts, events.Events, Diagnostics),
         *(grid.Grid, model.Field, effects.Effect, bases.Slope, bases.Walk),
-        *(spectral.Torus, spectral.Padded, spectral.Cycle),
+        *(spectral.Torus, spectral.Padded, spectral.Cycle, spectral.Tiled),
     )
 }
 
