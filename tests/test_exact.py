@@ -34,9 +34,9 @@ def test_derivative_blocks_and_their_gradients_match_closed_forms(x64, rng):
 
 @pytest.mark.parametrize("nu", [1.5, 2.5, 3.2])
 def test_slopes_inform_values_and_are_predicted(nu):
-    x = np.linspace(0, 5, 16)
+    x = np.linspace(0, 5, 40)
     kernel, y = k.Matern(1.0, 2.0, nu=nu), np.r_[0.0, np.cos(x)]
-    model = Regression(kernel, np.r_[0, x], y, 1e-3, derivative=[None] + [0] * 16)
+    model = Regression(kernel, np.r_[0, x], y, 1e-3, derivative=[None] + [0] * 40)
     np.testing.assert_allclose(model.predict(x)[0], np.sin(x), atol=0.03)
     middle, step = np.array([1.1, 3.3]), 1e-4
     difference = (model.predict(middle + step)[0] - model.predict(middle - step)[0]) / (2 * step)

@@ -113,7 +113,7 @@ class Specification:
             # Every period repeats a season's cells, so it can do with fewer.
             return (1.5 if self.seasonal else 4.0, 1.5, 1.0)[ndim - 1]
         # Large counts fix each bin's mean rate, and cannot tell how it varies within the bin.
-        rich = np.quantile(self.data.counts[self.data.observed], 0.9) > 100
+        rich = self.data.counts[self.data.observed].max() > 200
         return 0.0 if rich else 2.0 if ndim == 1 else 0.7
 
     def _refine(self, grain: tuple[int, ...], values: Values) -> tuple[int, ...]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from gpcox.arrays import Array
 from gpcox.field.bases import Basis, Slope, Walk
-from gpcox.field.grid import Grid
+from gpcox.field.grid import Grid, check_size
 from gpcox.field.hartley import fast_size
 from gpcox.field.spectral import Cycle, Padded, Tiled, Torus
 from gpcox.kernels import AR1, Brownian, Constant, Linear, Periodic, SquaredExponential, WhiteNoise
@@ -182,6 +182,7 @@ class Site:
         else:
             gap = 2 * self.padding[axis]
         size = fast_size(math.ceil((cells + gap / step) / stride - 1e-6) + 2 * (stride > 1))
+        check_size(size / (1 if coarse or self.padding else 8), "The padded grid")
         response = self._response(axis, size, step * stride)
         return Padded(float(centres[0]), step * stride, response, size, cells, stride)
 
@@ -202,7 +203,8 @@ class Site:
 
     def _cycle_size(self, term: Term, values: Values, axis: int) -> int:
         alone = sum(term.kernel.far(i) != FLAT for i in range(len(self.grid.shape))) == 1
-        nodes = (16 if alone else 8) * term.kernel.far(axis) / term.half_width(values, axis, self.grid)
+        rough = not all(getattr(leaf, "smooth", True) for leaf in term.kernel.leaves() if isinstance(leaf, Periodic))
+        nodes = (64 if rough else 16 if alone else 12) * term.kernel.far(axis) / term.half_width(values, axis, self.grid)
         return int(np.clip(2 ** math.ceil(math.log2(nodes)), 256 if alone else 32, 4096))
 
     def _response(self, axis: int, size: int, spacing: float) -> Array:

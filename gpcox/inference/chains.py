@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
+from scipy.special import ndtri
 
 from gpcox.arrays import Array
 from gpcox.inference import devices
@@ -193,8 +194,11 @@ def _strangeness(trace: Array) -> Array:
 
 def _precision(trace: Array, free: int, draws: int) -> tuple[dict[str, float], bool]:
     """From a trace (chains, steps, quantities): figures of merit, and whether they will do."""
+    flat = trace.reshape(-1, trace.shape[-1])
+    ranks = np.column_stack([np.sort(column).searchsorted(column) for column in flat.T])
+    scores = ndtri((ranks + 0.5) / len(flat)).reshape(trace.shape)  # so that no long tail dominates
     with np.errstate(all="ignore"):
-        ess, r_hat = effective_sample_size(trace), split_gelman_rubin(trace)
+        ess, r_hat = effective_sample_size(scores), split_gelman_rubin(scores)
     # A negative estimate means draws so anticorrelated that they beat independent ones.
     ess = np.minimum(np.nan_to_num(np.where(ess < 0, np.inf, ess), nan=np.inf), draws)
     r_hat = np.nan_to_num(r_hat, nan=1.0)

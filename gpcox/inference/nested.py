@@ -102,7 +102,7 @@ class Gaussian:
         self.problem = problem
         self.variance = np.zeros(problem.bins)  # of each bin's log expected count
         self.covariance = np.eye(len(t))  # of t
-        self.drift = np.zeros((len(t), problem.size))  # the derivative of the mean in t
+        self.drift = np.zeros((len(t), problem.size))  # see Whitening
         self.reach = np.ones(len(t))  # the change in log amplitude that one sd of each t makes
         self.informed = 0.0  # the effective number of latents that the data determine
         self.preconditioner: Any = None
@@ -246,7 +246,8 @@ def approximate(
         state.informed = float(abs((1 - diagonal).sum()))
         field_change = math.sqrt(max(-local.gradient @ newton.x, 0) / (1 + state.informed))
         # A Newton step is as good as exact if it barely changes the log rate.
-        bend = math.sqrt(local.weights @ newton.eta**2 / (local.weights.sum() + 1e-300))
+        seen = np.minimum(local.weights, 1)
+        bend = math.sqrt(seen @ newton.eta**2 / (seen.sum() + 1e-300))
         hyper_change = math.inf
         state.step_field(newton.x)
         if near:
@@ -291,7 +292,9 @@ def _update(state: Gaussian, local: Local, pulls: Array, diagonal: Array, probes
     state.reach = np.sqrt(np.diag(state.covariance) * (local.slopes**2 @ share))
     # A wider field raises the mean rate, so the mean must fall as the variance grows.
     growth = 2 * local.slopes @ (diagonal * share)
-    state.drift = 2 * responses - pulls - growth[:, None] * lift
+    information = 1 + local.amplitude**2 * state.preconditioner.gain
+    change = 2 * (responses - pulls / information) - growth[:, None] * lift
+    state.drift = np.sqrt(information) * change
     return state.local.hyper_gradient - local.slopes @ (state.mean**2 + variances - 1)
 
 

@@ -28,6 +28,7 @@ class Whitening(NamedTuple):
     centre: Array  # t = centre + spread @ u
     spread: Array
     anchor: Array  # the t at which the Gaussian was fitted
+    span: Array  # how far from there a linear term in t is trusted
     gain: Array
     sharpness: Array  # the root of the metric's diagonal at the anchor
     pull: Array  # the mean is amplitude * pull / diagonal, mode by mode
@@ -43,11 +44,11 @@ class Whitening(NamedTuple):
         information = 1 + scale**2 * gain
         sharpness = np.sqrt(information)
         pull = fit.mean * information / np.where(scale > 0, scale, 1)
-        drift = sharpness * (fit.drift - fit.local.slopes * fit.mean * (2 / information - 1))
+        span = 4 * np.sqrt(np.diag(fit.covariance))
         seen = (1 / diagonal[modes] - 1) / np.maximum(information[modes] - 1, 1e-9)
         freedom = np.clip(1 - seen, 0, 0.99) @ root**2
         spread, root = np.linalg.cholesky(fit.covariance), sharpness[modes, None] * root
-        return cls(fit.t, spread, fit.t, gain, sharpness, pull, drift, modes, root, freedom)
+        return cls(fit.t, spread, fit.t, span, gain, sharpness, pull, fit.drift, modes, root, freedom)
 
     def whiten(self, residuals: np.ndarray) -> np.ndarray:
         """The `z` of residuals drawn at the anchor."""
@@ -66,7 +67,8 @@ class Whitening(NamedTuple):
         # Within the block, the combinations that live in the padding follow the prior.
         room = jax.lax.rsqrt(1 + (shrink[self.modes] ** 2 - 1) * self.freedom)
         white = z.at[self.modes].set((z[self.modes] * room) @ self.root.T, unique_indices=True)
-        white += sum((t[i] - self.anchor[i]) * row for i, row in enumerate(self.drift))
+        offset = self.span * jnp.tanh((t - self.anchor) / self.span)
+        white += sum(offset[i] * row for i, row in enumerate(self.drift))
         latents = width * (white + scale * width * self.pull)
         return Point(t, latents, spectra), scale, jnp.log(shrink).sum() + jnp.log(room).sum()
 

@@ -82,8 +82,8 @@ def _judge_draws(facts: dict[str, Any], method: str, problems: list[str], notes:
             (problems if facts["divergences"] > 0.01 * facts["draws"] else notes).append(text)
     rate, parameter = (1 / math.sqrt(max(facts[k], 1)) for k in ("rate_ess", "parameter_ess"))
     text = f"Monte Carlo error: {rate:.2f} sd in the rate, {parameter:.2f} sd in the parameters."
-    poor = max(rate / 0.15, parameter / 0.25) > 1 and facts["parameter_ess"] < 0.1 * facts["draws"]
-    poor |= rate > 0.15 and facts["rate_ess"] < 0.1 * facts["draws"]
+    # Few draws are the user's choice. Many draws that are worth few are a fault.
+    poor = min(facts["rate_ess"] / 2, facts["parameter_ess"]) < min(60, 0.06 * facts["draws"])
     (problems if poor else notes).append(text + " Ask for more draws." * poor)
 
 

@@ -1,0 +1,156 @@
+"""One timed job in this process. `speed.py` runs each in a fresh one, and reads its last line."""
+
+import time
+
+START = time.perf_counter()
+
+import json  # noqa: E402
+import resource  # noqa: E402
+import sys  # noqa: E402
+
+import numpy as np  # noqa: E402
+import references  # noqa: E402
+import simulate  # noqa: E402
+
+SIMULATED = {
+    "65,536": ((65_536,), 200, 5),
+    "256 x 256": ((256, 256), 15, 2),
+    "512 x 512": ((512, 512), 25, 2),
+    "262,144": ((262_144,), 200, 5),
+    "1,048,576": ((1_048_576,), 200, 5),
+    "1024 x 1024": ((1024, 1024), 25, 2),
+    "64 x 64 x 64": ((64, 64, 64), 12, 5),
+    "128 x 128 x 64": ((128, 128, 64), 12, 5),
+}
+
+
+def timed(function, *args, **options):
+    start = time.perf_counter()
+    result = function(*args, **options)
+    return time.perf_counter() - start, result
+
+
+def cold(folder, name, tool):
+    """From the first import to the expected counts, less the time to make the data."""
+    made = name in SIMULATED
+    making, problem = timed(simulate.problem, *SIMULATED[name]) if made else timed(references.read, folder, name)
+    draws, result = 100 if made else 1000, {}
+    if tool == "gpcox":
+        fit = references.model(problem).fit(draws=draws, progress=False)
+        expected, parameters = fit.expected_counts(), fit.parameters
+    else:
+        import peers
+
+        expected, parameters = getattr(peers, tool)(problem, draws)
+    result["seconds"] = time.perf_counter() - START - making
+    result["GB"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    if not made:
+        return result | references.measures(problem, expected, parameters)
+    result["scale"] = np.quantile(parameters["scale"], [0.025, 0.975]).tolist()
+    return result | (transforms(fit) if tool == "gpcox" else {}) | {"cells": expected[0].size}
+
+
+def transforms(fit):
+    """The transforms of the solves and exact steps, and what that many bare FFTs take."""
+    import jax
+
+    facts, shape = fit.diagnostics.facts, fit.field.bases[-1].shape
+    count = 2 * facts["cg_iterations"] + 2 * facts.get("exact_steps", 0) * fit.draws
+    fft = jax.jit(jax.vmap(jax.numpy.fft.rfftn))
+    x = jax.numpy.ones((4, *shape))
+    each = min(timed(lambda: fft(x).block_until_ready())[0] for _ in range(6)) / 4
+    return {"transforms": count / fit.draws, "fft seconds": count * each}
+
+
+def warm(folder, series):
+    """Seconds a fit on new coal-sized data, once everything is compiled."""
+    import peers
+
+    import gpcox
+
+    problem, rng = references.read(folder, "coal"), np.random.default_rng(0)
+    mean = np.exp(problem["posterior"]["log_expected"]["mean"])
+    problems = [problem | {"counts": rng.poisson(mean)} for _ in range(int(series))]
+    references.model(problem).fit()
+    loop = timed(lambda: [references.model(p).fit(progress=False).draws for p in problems[:40]])[0]
+    many = timed(gpcox.fit_many, map(references.model, problems))[0]
+    nuts = peers.nuts_sampler(problem, 1000)
+    nuts(problem["counts"], 0)
+    peer = np.mean([timed(nuts, p["counts"], 0)[0] for p in problems[:4]])
+    return {"loop": loop / len(problems[:40]), "fit_many": many / len(problems), "nuts": peer}
+
+
+def efficiency(folder, name, tool):
+    """The least effective sample size a second, with everything included, from four chains."""
+    problem = references.read(folder, name)
+    if tool == "gpcox":
+        fit = references.model(problem).fit("nuts", draws=2000, progress=False)
+        expected, parameters = fit.expected_counts(), fit.parameters
+    else:
+        import peers
+
+        expected, parameters = peers.nuts(problem, 2000)
+    seconds = time.perf_counter() - START
+    from numpyro.diagnostics import effective_sample_size
+
+    columns = [np.log(parameters["scale"]), np.log(parameters["lengthscale"]), np.log(expected).reshape(2000, -1)]
+    ess = effective_sample_size(np.column_stack(columns).reshape(4, 500, -1))
+    return {"per second": float(ess[ess > 0].min()) / seconds}
+
+
+def gradient(_, shape, lengthscale):
+    """One gradient of a Poisson model on the component, and on HSGP at the same 1% error."""
+    import jax
+    import numpyro
+    import numpyro.distributions as dist
+    from numpyro.contrib.hsgp.approximation import hsgp_matern
+    from numpyro.contrib.hsgp.spectral_densities import diag_spectral_density_matern
+    from numpyro.infer.util import initialize_model
+
+    import gpcox
+
+    jax.config.update("jax_enable_x64", True)
+    shape, length = json.loads(shape), float(lengthscale)
+    axes, prior = [np.arange(n) - (n - 1) / 2 for n in shape], dist.LogNormal(np.log(length), 0.1)
+    x = np.stack(np.meshgrid(*axes, indexing="ij"), -1).reshape(-1, len(shape))
+    ell, dim = shape[0] / 2 + 2 * length, len(shape)
+
+    def missed(m):
+        power = diag_spectral_density_matern(1.5, 1.0, length, ell, m, dim)
+        return 1 - float(power.sum()) / (2 * ell) ** dim
+
+    # The variance that the basis leaves out, against that of a basis far larger.
+    m = next(m for m in np.geomspace(8, 20_000, 80).astype(int).tolist() if missed(m) < 0.01)
+    gp = gpcox.SpectralGP(gpcox.kernels.Matern32(1.0, prior), tuple(axes))
+    fields = {
+        "gpcox": lambda: gp("f").ravel(),
+        "hsgp": lambda: hsgp_matern(x, 1.5, 1.0, numpyro.sample("length", prior), ell, m),
+    }
+    result = {"basis": m**dim}
+    for name, field in fields.items():
+
+        def model(field=field):
+            numpyro.sample("y", dist.Poisson(jax.numpy.exp(field())), obs=np.ones(len(x)))
+
+        info = initialize_model(jax.random.key(0), model)
+        slope = jax.jit(jax.grad(info.potential_fn))
+        result[name] = min(timed(lambda: jax.block_until_ready(slope(info.param_info.z)))[0] for _ in range(30))  # noqa: B023
+    return result
+
+
+def regression(_):
+    """Hyperparameters of an exact GP on 2,000 points, beside scikit-learn."""
+    from sklearn.gaussian_process import GaussianProcessRegressor, kernels
+
+    import gpcox
+
+    rng = np.random.default_rng(0)
+    x = rng.uniform(0, 30, (2000, 1))
+    y = np.sin(x[:, 0]) + 0.3 * rng.normal(size=2000)
+    ours = timed(gpcox.exact.Regression(gpcox.kernels.Matern52(), x, y).log_marginal_likelihood)
+    peer = GaussianProcessRegressor(1.0 * kernels.Matern(nu=2.5) + kernels.WhiteKernel(), alpha=0)
+    return {"gpcox": ours, "scikit-learn": (timed(peer.fit, x, y)[0], peer.log_marginal_likelihood_value_)}
+
+
+if __name__ == "__main__":
+    print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))

@@ -1,0 +1,3 @@
+from gpcox.cli.main import main
+
+main(prog_name="gpcox")
