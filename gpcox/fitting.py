@@ -31,7 +31,7 @@ def start(spec: Specification) -> tuple[np.ndarray, Layout]:
     """Where a fit starts, and the first layout."""
     priors = spec.parameters.priors
     t, spread = np.zeros(len(priors)), np.ones(len(priors))
-    small = len(spec.data.cuts) == 1 and spec.data.counts.size <= 1024 and spec.events is None
+    small = len(spec.data.cuts) == 1 and spec.data.counts.size <= 1024 and len(spec.events or ()) <= 3000
     leaves = spec.terms[0].kernel.leaves() if spec.terms else []
     alone = len(leaves) == 1 and all(term.grouped for term in spec.terms[1:])
     if alone and leaves[0].far(0) == DECAYS and (guess := pilot(spec.data)):
@@ -87,14 +87,14 @@ class Run:
         self.layout, self.enlarged = layout, self.enlarged + 1
         return True
 
-    def approximate(self, limit: int, report: Report, mode: bool = False) -> nested.Gaussian:
+    def approximate(self, limit: int, report: Report) -> nested.Gaussian:
         while True:
-            fit = nested.approximate(self.layout.model, self.t, self.rng, limit, report, mode)
+            fit = nested.approximate(self.layout.model, self.t, self.rng, limit, report)
             if __import__("os").environ.get("DBG"): print([b.shape for b in self.layout.model.field.bases], self.layout.site.grid.shape, len(fit.history), fit.converged, np.round(self.spec.parameters.values(fit.t),3), np.sqrt(np.diag(fit.covariance)).round(2), round(fit.informed), fit.single, sum(fit.solves), fit.variance.mean(), __import__("time").process_time(), flush=True)
             self.t, self.history = fit.t, self.history + fit.history
-            spread = 0 if mode else _scores(len(fit.t)) @ np.linalg.cholesky(fit.covariance).T
+            spread = _scores(len(fit.t)) @ np.linalg.cholesky(fit.covariance).T
             cut_off = not fit.converged and limit < 20
-            if cut_off or not self._revise(fit.t + np.zeros((64, 1)) + spread):
+            if cut_off or not self._revise(fit.t + spread):
                 return fit
 
     def __call__(self, method: str, limit: int, progress: bool | None) -> Posterior:
@@ -123,7 +123,7 @@ class Run:
                 )
                 converged = bool(draws.facts.pop("converged"))
             else:
-                fit = self.approximate(limit, report, method == "map")
+                fit = self.approximate(limit, report)
                 draw = {"mgvi": methods.mgvi, "nuts": methods.nuts, "map": methods.mode}[method]
                 large = self.draws * self.layout.model.size > 10_000_000
                 draws = draw(fit, self.draws, self.rng, report, np.float32 if large else float)

@@ -73,8 +73,8 @@ def test_a_daily_season_follows_the_local_clock(rng):
     local = days.repeat(20) + pd.to_timedelta(rng.normal(12, 1.5, 20 * len(days)), "h")
     fit = CoxProcess(Events(local, timezone="Europe/Paris"), False, season="1 day").fit(draws=200)
     for day in ("2021-03-10", "2021-04-20", "2021-12-01"):
-        peak = fit.peak((f"{day} 01:00", f"{day} 23:00")).median
-        assert abs(peak.hour + peak.minute / 60 - 12) < 0.7
+        rate = fit.curve(pd.date_range(day, periods=96, freq="15min")).mean
+        assert np.average(np.arange(96) / 4, weights=rate) == pytest.approx(12, abs=0.25)
 
 
 def test_a_sum_separates_slow_from_fast(rng):

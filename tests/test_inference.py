@@ -80,21 +80,23 @@ def test_nuts_meets_a_reference_with_real_chains():
     assert summary["r_hat"].max() < 1.05 and summary["ess_bulk"].min() > 150
 
 
-def test_map_is_the_joint_mode(x64):
+def test_map_is_the_mode_of_the_field_at_the_fitted_kernel():
     model = references.model(reference("coal"))
-    fit, problem = model.fit("map"), model._layout.model
-    assert fit.field.size == problem.size
+    fit, exact = model.fit("map"), reference("coal")["posterior"]
+    scale, length = (fit.parameters[name][0] for name in ("scale", "lengthscale"))
+    assert abs(np.log(length) - exact["log_lengthscale"]["mean"]) < 0.5 * exact["log_lengthscale"]["sd"]
+    root = np.linalg.cholesky(k.Matern32(scale, length)(fit.grid.centres(0)) + 1.0 + 1e-10 * np.eye(333))
+    level, counts = reference("coal")["priors"]["intercept"]["loc"], model.data.counts
 
-    @jax.jit
-    @jax.value_and_grad
-    def energy(p):
-        t, xi = p[:2], p[2:]
-        eta = problem.log_expected(problem.amplitude(problem.spectra(t)) * xi)
-        return problem.energy(eta, t).sum() + p @ p / 2
+    def expected(xi):
+        return np.exp(level + root @ xi).reshape(111, 3) / 3
 
-    best = optimize.minimize(energy, np.zeros(2 + problem.size), jac=True, method="L-BFGS-B", tol=1e-13)
-    assert fit.parameters["scale"][0] == pytest.approx(problem.priors[0].value(best.x[0]), rel=0.01)
-    np.testing.assert_allclose(fit.latents[0], best.x[2:], atol=0.01)
+    def gradient(xi):
+        cells = expected(xi)
+        return xi + root.T @ (cells * (1 - counts / cells.sum(axis=1))[:, None]).ravel()
+
+    best = optimize.root(gradient, np.zeros(333)).x
+    np.testing.assert_allclose(fit.expected_counts()[0], expected(best).sum(axis=1), rtol=2e-3)
 
 
 @pytest.mark.parametrize("prior", [dist.Uniform(-1.0, 0.5), dist.StudentT(3.0, 0.0, 0.3)])

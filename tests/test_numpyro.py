@@ -48,7 +48,7 @@ def test_a_process_runs_under_svi_and_predictive(process):
     result = SVI(model, guide, numpyro.optim.Adam(0.01), Trace_ELBO(4)).run(KEY, 2000, progress_bar=False)
     draws = Predictive(model, guide=guide, params=result.params, num_samples=300)(KEY)
     assert distance(draws["expected"], exact) < 0.6
-    assert draws["counts"].mean() == pytest.approx(draws["expected"].mean(), rel=0.03)
+    assert float(draws["counts"].mean()) == pytest.approx(float(draws["expected"].mean()), rel=0.03)
     assert (Predictive(model, num_samples=50)(KEY)["counts"].std(axis=0) > 0).all()
 
 
@@ -107,7 +107,7 @@ def test_mgvi_against_quadrature(law, x64):
     [
         (dist.Beta(2.0, 5.0), stats.beta(2, 5)),
         (dist.StudentT(4.0, 100.0, 3.0), stats.t(4, 100, 3)),
-        (dist.InverseGamma(3.0, 2.0), stats.invgamma(3, scale=2)),
+        (dist.Gamma(3.0, 2.0), stats.gamma(3, scale=0.5)),
         (dist.HalfCauchy(2.0), stats.halfcauchy(scale=2)),
         (dist.Uniform(1.0, 3.0), stats.uniform(1, 2)),
         (dist.LogNormal(1.0, 0.5), stats.lognorm(0.5, scale=np.e)),

@@ -93,7 +93,7 @@ def write(fit: Posterior, out: Path, source: str, notes: list[str], split: Any, 
             tall = stem in ("checks", "map", "uncertainty") or (stem[:5] == "group" and len(fit.grid.shape) > 1)
             figure = Figure(figsize=(9, 6.2 if tall else 4), layout="constrained")
             draw(figure if stem == "checks" else figure.subplots())
-            figure.savefig(draft / f"{stem}.png", dpi=130)
+            figure.savefig(draft / f"{stem}.png", dpi=130, bbox_inches="tight")
             images.append((caption, base64.b64encode((draft / f"{stem}.png").read_bytes()).decode()))
         template = jinja2.Template(Path(__file__).with_name("report.html").read_text("utf-8"), autoescape=True)
         parameters = fit.summary().map(significant)

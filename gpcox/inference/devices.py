@@ -35,14 +35,16 @@ def round_up(batch: int) -> int:
 
 def put(tree: Any, split: bool = False) -> Any:
     """Copy arrays to every device, or `split` their first axis among the devices."""
+    # Cast here, since JAX would reuse an array's earlier conversion to another precision.
+    kind = jax.dtypes.canonicalize_dtype(float)
+    tree = jax.tree.map(lambda a: np.asarray(a, kind if np.result_type(a).kind == "f" else None).view(), tree)
     devices = mesh()
     if devices is None:
         return jax.device_put(tree)
     sharding = NamedSharding(devices, PartitionSpec("batch") if split else PartitionSpec())
 
     def place(leaf: Any) -> Any:
-        array = np.asarray(leaf)
-        return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
+        return jax.make_array_from_callback(leaf.shape, sharding, lambda index: leaf[index])
 
     return jax.tree.map(place, tree)
 

@@ -44,4 +44,15 @@ def nuts(fit: Gaussian, draws: int, rng: np.random.Generator, report: Report, dt
 
 
 def mode(fit: Gaussian, draws: int, rng: np.random.Generator, report: Report, dtype: Any) -> Draws:
+    """The most probable field, given the hyperparameters at their marginal mode."""
+    fit.variance = np.zeros_like(fit.variance)
+    fit.move(fit.t, fit.mean)
+    for _ in range(50):
+        (newton,) = fit.solve([(-fit.local.gradient, 0.0, 0.0, (1e-12, 1e-4))])
+        if -fit.local.gradient @ newton.x < 1e-8 * (1 + fit.informed):
+            break
+        fit.step_field(newton.x)
+        report("finding the mode")
+    else:
+        fit.converged = False
     return Draws(fit.t[None], fit.mean[None], tuple(s[None] for s in fit.local.spectra))

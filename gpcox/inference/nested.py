@@ -212,21 +212,16 @@ class Gaussian:
 
 
 def approximate(
-    problem: Problem,
-    t: np.ndarray,
-    rng: np.random.Generator,
-    limit: int,
-    report: Report,
-    mode: bool = False,
+    problem: Problem, t: np.ndarray, rng: np.random.Generator, limit: int, report: Report
 ) -> Gaussian:
-    """Fit from the start `t`. With `mode`, there are no residuals, and it finds the joint mode."""
+    """Fit from the start `t`, in at most `limit` iterations."""
     state = Gaussian(devices.put(problem), t)
     if not np.isfinite(state.local.energy):
         raise ValueError(
             "The expected counts overflow at the centre of the prior. The intercept is the log "
             "of a rate per unit of the data's coordinates: check its prior, or leave it out."
         )
-    count = 0 if mode else 12 if problem.size < 5000 else 4
+    count = 12 if problem.size < 5000 else 4
     probes = [(np.sign(latent), data) for latent, data in (state.noise(rng) for _ in range(count))]
     starts: list[Any] = [0.0] * (count + len(t) + 1)
     walker, near, updates = _Walker(len(t)), False, 0
@@ -256,8 +251,8 @@ def approximate(
             step = -state.covariance @ gradient
             hyper_change = math.sqrt(abs(gradient @ step))
             # The step is still taken, so what remains is a fraction of this.
-            tolerance = 0.01 if mode else 0.25
-            if not (mode or state.suffices()):
+            tolerance = 0.25
+            if not state.suffices():
                 tolerance *= max(1, updates / 4)  # exact steps will follow, and finish the job
             state.converged = max(2 * field_change, hyper_change) < tolerance and updates > 1
             if bend < 0.3 and len(t):
@@ -268,21 +263,19 @@ def approximate(
         report(f"iteration {iteration + 1}, change {max(changes.values()):.2g}")
         if state.converged:
             break
-    if not mode:
-        state.refactorise()
+    state.refactorise()
     return state
 
 
 def _update(state: Gaussian, local: Local, pulls: Array, diagonal: Array, probes: Any, solved: Any) -> Array:
     """Refresh the variances and the Gaussian of `t`. Return the objective's gradient in `t`."""
     residuals, responses, lift = solved[: len(probes)], solved[len(probes) : -1], solved[-1].x
-    variances = np.ones(len(diagonal))  # of the latents; 1 drops their term from the gradient
-    if probes:
-        # The preconditioner's diagonal, corrected by how far its solves were off.
-        errors = [sign * (r.x - r.guess) for (sign, _), r in zip(probes, residuals)]
-        variances = diagonal + np.mean(errors, axis=0)
-        fresh = np.mean([r.eta**2 for r in residuals], axis=0)
-        state.variance = fresh if fresh.max() < 0.5 else (state.variance + np.minimum(fresh, 9)) / 2
+    # The latents' variances: the preconditioner's diagonal, corrected by how far its solves erred.
+    errors = [sign * (r.x - r.guess) for (sign, _), r in zip(probes, residuals)]
+    variances = diagonal + np.mean(errors, axis=0)
+    fresh = np.mean([r.eta**2 for r in residuals], axis=0)
+    # Large variances feed back on themselves, and need damping.
+    state.variance = fresh if fresh.max() < 0.5 else (state.variance + np.minimum(fresh, 9)) / 2
     responses = np.reshape([r.x for r in responses], pulls.shape)
     average = 2 * pulls @ (pulls - responses).T
     curvature = np.diag(np.maximum(abs(local.hyper_curvature), 0.2))

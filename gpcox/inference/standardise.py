@@ -27,7 +27,7 @@ def _bare(distribution: Any) -> Any:
 
 
 def from_normal(distribution: Any, z: Array) -> Array:
-    """The value as far into `distribution` as `z` is into the standard normal."""
+    """A smooth map that takes a standard-normal `z` to a draw of `distribution`."""
     d = _bare(distribution)
     if type(d) is dist.Normal:
         return d.loc + d.scale * z

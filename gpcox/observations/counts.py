@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gpcox.observations.axes import Axis, Frame, is_duration
-from gpcox.observations.windows import Window, bin_index, mesh, midpoints
+from gpcox.observations.windows import Window, bin_index, mesh, midpoints, slack
 
 
 class Counts:
@@ -230,14 +230,17 @@ def future_bins(data: Counts, horizon: Any, step: Any = None) -> Counts:
         stop = float(axis.encode([horizon])[0])
     if not start < stop < np.inf:
         raise ValueError(f"horizon={horizon!r} must end after the data, at {axis.show(start)}.")
-    if step is None:
-        step = axis.step_of(data.cuts[index])
-    edges = axis.steps(start, stop, step, align=False)
+    first = start
+    if step is None:  # continue the data's own edges, from the last before the window's end
+        own, step = data.cuts[index], axis.step_of(data.cuts[index])
+        first = own[own <= start + slack(own)][-1]
+    edges = axis.steps(first, stop, step, align=False)
+    edges = edges[max(0, np.searchsorted(edges, start + slack(edges), "right") - 1) :]
     # Months and years vary in length, so a horizon very near an edge means that edge.
     near = np.flatnonzero(abs(edges[1:] - stop) < 0.1 * axis.length(step))
     if len(near) and is_duration(horizon):
         edges, stop = edges[: near[0] + 2], edges[near[0] + 1]
-    cuts = [edges if i == index else c for i, c in enumerate(data.cuts)]
+    cuts = [np.clip(edges, start, stop) if i == index else c for i, c in enumerate(data.cuts)]
     bins = Counts.blank(data, cuts, data.window.along(index, start, stop), data.regions)
     last = np.take(data.exposure, [-1], index - len(cuts))
     return bins.replace(exposure=bins.exposure * last, weighted=data.weighted)

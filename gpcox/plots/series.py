@@ -15,10 +15,15 @@ POINTS = 2000  # more than a figure can show
 
 
 def _curve(fit: Answers, ax: Any, group: Any, window: Any = None) -> tuple[Any, np.ndarray]:
-    """The horizontal axis and the rate's draws. A rate in space and time is averaged over space."""
+    """The horizontal axis and the rate's draws.
+
+    A rate is averaged over space, and over each bin if it has more detail than a figure can show.
+    """
     index = fit.data.frame.time_for("A plot against time")
     axis, (low, high) = fit.data.frame.axes[index], fit.region(window).bounds[index]
-    if len(fit.grid.shape) > 1:
+    detail = fit.diagnostics.facts.get("resolution", np.inf) * fit.grid.spacing[index]
+    crowded = detail < (high - low) / POINTS and len(fit.data.cuts[index]) < POINTS and window is None
+    if len(fit.grid.shape) > 1 or crowded:
         x = midpoints(fit.data.cuts[index])
         effort = _over_time(fit, fit.data.effort[None], group)
         expected = _over_time(fit, fit.expected_counts(), group)

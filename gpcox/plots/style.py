@@ -15,7 +15,7 @@ def canvas(ax: Any, size: tuple[float, float] = (8.0, 3.8)) -> Any:
     if ax is None:
         import matplotlib.pyplot as plt
 
-        ax = plt.subplots(figsize=size, layout="constrained")[1]
+        ax = plt.subplots(figsize=size, layout="compressed")[1]
     ax.spines[["top", "right"]].set_visible(False)
     return ax
 

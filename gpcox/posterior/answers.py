@@ -137,10 +137,16 @@ class Answers(Fit):
             expected, effort = self.expected_counts() * data.observed, data.effort * data.observed
         else:
             region = self.region(window)
-            if data.weighted:
+            own = {
+                effect.name: (effect.values + effect.centre).reshape(data.shape)
+                for effect in self.field.effects[1:]
+                if effect.on_bins and effect.name not in (covariates or {})
+            }
+            if data.weighted or own:
+                covariates = {**own, **(covariates or {})}
                 span = Window(tuple(cuts[None, [0, -1]] for cuts in data.cuts))
                 if data.regions is None and not span.contains(np.array(region.bounds).T).all():
-                    raise ValueError("The exposure is unknown outside the data. Use forecast().")
+                    raise ValueError("Exposure and covariates are unknown outside the data. Use forecast().")
                 bins = data.replace(window=region, live=np.ones(data.shape))
             else:
                 bins = Counts.blank(data, list(np.array(region.bounds)), region)

@@ -89,6 +89,8 @@ class Estimate:
             return f"{self.name} ({self.unit}), with 95% intervals\n{self.to_frame()!r}"
         show = self.axis.show if self.axis.dated else significant
         low, middle, high = map(show, quantiles(self.draws, [0.025, 0.5, 0.975]))
+        if self.axis.dated and self.axis.unit == "year":
+            low, middle, high = (date[:10] for date in (low, middle, high))
         return f"{self.name}: {middle} {self.unit}".rstrip() + f" (95% interval {low} to {high})"
 
     def _repr_html_(self) -> str | None:
