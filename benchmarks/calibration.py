@@ -1,6 +1,6 @@
 """Simulate from the prior, fit, and count how often the intervals hold the truth.
 
-    python benchmarks/calibration.py [--runs 200] [--figure FILE]
+python benchmarks/calibration.py [--runs 200] [--figure FILE]
 """
 
 import argparse
@@ -26,7 +26,8 @@ def ranks(case, runs, draws=400):
         fit = model.with_data(data).fit(draws=draws, seed=runs + seed, progress=False)
         point = np.random.default_rng(seed).uniform(0.5, np.array(shape) - 0.5, (1, len(shape)))
         true, drawn = (
-            {"rate": p.rate(point)[:, 0], "total": p.total().draws, **p.parameters} for p in (truth, fit)
+            {"rate": p.rate(point)[:, 0], "total": p.total().draws, **p.parameters}
+            for p in (truth, fit)
         )
         rows.append({name: (drawn[name] < true[name]).mean() for name in true})
     return {name: np.array([row[name] for row in rows]) for name in rows[0]}
@@ -66,4 +67,6 @@ if __name__ == "__main__":
     if args.figure:
         figure.savefig(args.figure, dpi=110)
     p = np.array(list(false_alarms(5 * args.runs)))
-    print(f"False alarms in {len(p)} runs: {(p <= 0.05).mean():.1%} at 0.05, {(p <= 0.005).mean():.1%} at 0.005")
+    print(
+        f"False alarms in {len(p)} runs: {(p <= 0.05).mean():.1%} at 0.05, {(p <= 0.005).mean():.1%} at 0.005"
+    )

@@ -33,7 +33,10 @@ def run(factor):
     rough = factor > 1
     kernel = gpcox.kernels.Matern12() if rough else gpcox.kernels.Matern52()
     truth = simulate.field((size,), size / 15, rng, 0.5 if rough else 2.5)
-    rate, edges = 10 * np.exp(truth * (np.log(1e4) / np.ptp(truth) if rough else 1)), np.arange(size + 1)
+    rate, edges = (
+        10 * np.exp(truth * (np.log(1e4) / np.ptp(truth) if rough else 1)),
+        np.arange(size + 1),
+    )
     plain = fit("plain fit", gpcox.Counts(rng.poisson(rate), edges))
     seasonal = rate * np.exp(np.sin(2 * np.pi * edges[1:] / 52.18))
     fit("season", gpcox.Counts(rng.poisson(seasonal), edges), season=52.18)
@@ -54,7 +57,10 @@ def run(factor):
     with tempfile.TemporaryDirectory() as folder:
         path, figure = Path(folder, "fit.nc"), Figure()
         timed("save and load", lambda: (plain.save(path), gpcox.load(path)))
-        timed("plot", lambda: (plain.plot(figure.subplots()), figure.savefig(path.with_suffix(".png"))))
+        timed(
+            "plot",
+            lambda: (plain.plot(figure.subplots()), figure.savefig(path.with_suffix(".png"))),
+        )
     return times
 
 

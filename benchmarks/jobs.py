@@ -33,7 +33,9 @@ def timed(function, *args, **options):
 def cold(folder, name, tool):
     """From the first import to the expected counts, less the time to make the data."""
     made = name in SIMULATED
-    making, problem = timed(simulate.problem, *SIMULATED[name]) if made else timed(references.read, folder, name)
+    making, problem = (
+        timed(simulate.problem, *SIMULATED[name]) if made else timed(references.read, folder, name)
+    )
     draws, result = 100 if made else 1000, {}
     if tool == "gpcox":
         fit = references.model(problem).fit(draws=draws, progress=False)
@@ -93,7 +95,11 @@ def efficiency(folder, name, tool):
     seconds = time.perf_counter() - START
     from numpyro.diagnostics import effective_sample_size
 
-    columns = [np.log(parameters["scale"]), np.log(parameters["lengthscale"]), np.log(expected).reshape(2000, -1)]
+    columns = [
+        np.log(parameters["scale"]),
+        np.log(parameters["lengthscale"]),
+        np.log(expected).reshape(2000, -1),
+    ]
     ess = effective_sample_size(np.column_stack(columns).reshape(4, 500, -1))
     return {"per second": float(ess[ess > 0].min()) / seconds}
 
@@ -134,7 +140,9 @@ def gradient(_, shape, lengthscale):
 
         info = initialize_model(jax.random.key(0), model)
         slope = jax.jit(jax.grad(info.potential_fn))
-        result[name] = min(timed(lambda: jax.block_until_ready(slope(info.param_info.z)))[0] for _ in range(30))  # noqa: B023
+        result[name] = min(
+            timed(lambda: jax.block_until_ready(slope(info.param_info.z)))[0] for _ in range(30)
+        )
     return result
 
 
@@ -149,7 +157,10 @@ def regression(_):
     y = np.sin(x[:, 0]) + 0.3 * rng.normal(size=2000)
     ours = timed(gpcox.exact.Regression(gpcox.kernels.Matern52(), x, y).log_marginal_likelihood)
     peer = GaussianProcessRegressor(1.0 * kernels.Matern(nu=2.5) + kernels.WhiteKernel(), alpha=0)
-    return {"gpcox": ours, "scikit-learn": (timed(peer.fit, x, y)[0], peer.log_marginal_likelihood_value_)}
+    return {
+        "gpcox": ours,
+        "scikit-learn": (timed(peer.fit, x, y)[0], peer.log_marginal_likelihood_value_),
+    }
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """The recipes of the docs on real data, each in a fresh process, with its time and memory.
 
-    python benchmarks/recipes.py DATA_FOLDER [NAME ...] [--figures FOLDER]
+python benchmarks/recipes.py DATA_FOLDER [NAME ...] [--figures FOLDER]
 """
 
 import argparse
@@ -32,7 +32,9 @@ def bei(folder):
         print("with the GP" if kernel is None else "without the GP")
         for name, (value, error) in spatstat.items():
             mean, sd = fit.parameters[name].mean(), fit.parameters[name].std()
-            print(f"  {name}: {mean:.4g} ± {sd:.3g}, {(mean - value) / error:+.2f} se from spatstat")
+            print(
+                f"  {name}: {mean:.4g} ± {sd:.3g}, {(mean - value) / error:+.2f} se from spatstat"
+            )
     return fit
 
 
@@ -115,7 +117,9 @@ def oil(folder):
     u, s, _ = np.linalg.svd(y - y.mean(axis=0), full_matrices=False)
     for name, x in (("PCA", u[:, :2] * s[:2]), ("GP-LVM", gpcox.exact.LatentModel(y).latent)):
         distance = np.linalg.norm(x[:, None] - x, axis=-1) + np.diag(np.full(len(x), np.inf))
-        print(f"{name}: {(labels[distance.argmin(axis=1)] != labels).sum()} nearest-neighbour errors")
+        print(
+            f"{name}: {(labels[distance.argmin(axis=1)] != labels).sum()} nearest-neighbour errors"
+        )
 
 
 RECIPES = {

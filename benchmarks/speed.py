@@ -1,6 +1,6 @@
 """Time gpcox beside NIFTy.re and NumPyro's NUTS, each job in a fresh process with no disk cache.
 
-    python benchmarks/speed.py REFERENCE_FOLDER [SECTION ...] [--figure FILE]
+python benchmarks/speed.py REFERENCE_FOLDER [SECTION ...] [--figure FILE]
 """
 
 import argparse

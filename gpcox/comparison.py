@@ -18,7 +18,9 @@ def _predict(model: CoxProcess, hidden: np.ndarray, options: Any) -> tuple[Any, 
     training = data.replace(counts=np.where(hidden, np.nan, data.counts))
     fit = model.with_data(training).fit(**{"progress": False, **options})
     expected = fit.expected_counts()[:, hidden]
-    density = fit.likelihood(2).log_density(np.nan_to_num(data.counts[hidden]), np.log(expected + 1e-300))
+    density = fit.likelihood(2).log_density(
+        np.nan_to_num(data.counts[hidden]), np.log(expected + 1e-300)
+    )
     return fit, expected, logsumexp(density, axis=0) - np.log(fit.draws)
 
 
@@ -63,13 +65,21 @@ def compare(models: Mapping[str, Any], folds: Any = 5, **options: Any) -> Any:
                 f"{name!r} is a model of different data, {mine!r}, so its score cannot be "
                 "compared. Give every model the same counts in the same bins."
             )
-    scores = pd.DataFrame({n: cross_validate(m, folds, **options)["log_score"] for n, m in named.items()})
+    scores = pd.DataFrame(
+        {n: cross_validate(m, folds, **options)["log_score"] for n, m in named.items()}
+    )
     gaps = scores.sub(scores[scores.sum().idxmax()], axis=0)
-    table = {"log_score": scores.sum(), "difference": gaps.sum(), "se": gaps.std() * len(gaps) ** 0.5}
+    table = {
+        "log_score": scores.sum(),
+        "difference": gaps.sum(),
+        "se": gaps.std() * len(gaps) ** 0.5,
+    }
     return pd.DataFrame(table).sort_values("log_score", ascending=False)
 
 
-def backtest(model: CoxProcess, horizon: Any, origins: int = 8, level: float = 0.9, **options: Any) -> Any:
+def backtest(
+    model: CoxProcess, horizon: Any, origins: int = 8, level: float = 0.9, **options: Any
+) -> Any:
     """Forecast each of the last `origins` stretches of `horizon` from the data before it.
 
     Returns a row per forecast bin, with its `observed` count, the `expected` one, the predictive

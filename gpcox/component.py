@@ -112,7 +112,10 @@ def whitened_model(spec: Specification, fit: Gaussian) -> Callable[[], None]:
         excess, (point, eta) = whitening.excess(problem, q[:free], q[free:])
         numpyro.factor("posterior", -excess)
         effects = problem.field.effects
-        slopes = [e.loc + e.constrain(e.sd * xi)[0] for e, xi in zip(effects, point.latents[: len(effects)])]
+        slopes = [
+            e.loc + e.constrain(e.sd * xi)[0]
+            for e, xi in zip(effects, point.latents[: len(effects)])
+        ]
         table = spec.parameters.table(spec.parameters.values(point.t)) | reported(effects, slopes)
         for name in [*spec.parameters.free(), *(e.name for e in effects if e.sd)]:
             numpyro.deterministic(name, table[name])
@@ -128,7 +131,10 @@ def joint_draws(
     table, field = spec.parameters, layout.model.field
 
     def coordinates(sites: dict[str, Any], size: int) -> np.ndarray:
-        t = [p.coordinate(np.abs(sites[s]) if p.low >= 0 else np.asarray(sites[s])) for s, p in zip(table.sites, table.priors)]
+        t = [
+            p.coordinate(np.abs(sites[s]) if p.low >= 0 else np.asarray(sites[s]))
+            for s, p in zip(table.sites, table.priors)
+        ]
         return np.reshape(t, (len(t), size)).T
 
     mgvi = MGVI(functools.partial(sample_counts, spec, layout, True))

@@ -31,12 +31,18 @@ def start(spec: Specification) -> tuple[np.ndarray, Layout]:
     """Where a fit starts, and the first layout."""
     priors = spec.parameters.priors
     t, spread = np.zeros(len(priors)), np.ones(len(priors))
-    small = len(spec.data.cuts) == 1 and spec.data.counts.size <= 1024 and len(spec.events or ()) <= 3000
+    small = (
+        len(spec.data.cuts) == 1
+        and spec.data.counts.size <= 1024
+        and len(spec.events or ()) <= 3000
+    )
     leaves = spec.terms[0].kernel.leaves() if spec.terms else []
     alone = len(leaves) == 1 and all(term.grouped for term in spec.terms[1:])
     if alone and leaves[0].far(0) == DECAYS and (guess := pilot(spec.data)):
         lengths = getattr(leaves[0], "lengthscale", None)
-        found = zip(lengths, guess[1]) if isinstance(lengths, tuple) else [(lengths, np.mean(guess[1]))]
+        found = (
+            zip(lengths, guess[1]) if isinstance(lengths, tuple) else [(lengths, np.mean(guess[1]))]
+        )
         for slot, value in [(leaves[0].scale, guess[0]), *found]:
             if isinstance(slot, Slot):
                 prior = priors[slot.index]
@@ -90,7 +96,6 @@ class Run:
     def approximate(self, limit: int, report: Report) -> nested.Gaussian:
         while True:
             fit = nested.approximate(self.layout.model, self.t, self.rng, limit, report)
-            if __import__("os").environ.get("DBG"): print([b.shape for b in self.layout.model.field.bases], self.layout.site.grid.shape, len(fit.history), fit.converged, np.round(self.spec.parameters.values(fit.t),3), np.sqrt(np.diag(fit.covariance)).round(2), round(fit.informed), fit.single, sum(fit.solves), fit.variance.mean(), __import__("time").process_time(), flush=True)
             self.t, self.history = fit.t, self.history + fit.history
             spread = _scores(len(fit.t)) @ np.linalg.cholesky(fit.covariance).T
             cut_off = not fit.converged and limit < 20
@@ -130,9 +135,15 @@ class Run:
                 # Exact chains need no converged start, so long as they were given a fair one.
                 converged = fit.converged or ("r_hat" in draws.facts and limit >= 50)
                 draws.facts["cg_iterations"] = sum(fit.solves)
-                draws.facts["unsolved"] = sum(n >= nested.CG_LIMIT for n in fit.solves[-self.draws // 2 :])
+                draws.facts["unsolved"] = sum(
+                    n >= nested.CG_LIMIT for n in fit.solves[-self.draws // 2 :]
+                )
             # Real draws can reach further than the Gaussian did.
-            if not converged or self._audit(draws.t)["wrap_error"] < 0.01 or not self._revise(draws.t[:: 1 + len(draws.t) // 200]):
+            if (
+                not converged
+                or self._audit(draws.t)["wrap_error"] < 0.01
+                or not self._revise(draws.t[:: 1 + len(draws.t) // 200])
+            ):
                 return draws, converged
 
     def _audit(self, t: np.ndarray) -> dict[str, float]:
@@ -162,14 +173,20 @@ class Run:
         if method in ("mgvi", "nuts"):
             offsets = [effect.constrain(offset)[0] for effect, offset in zip(effects, offsets)]
         slopes = [effect.loc + offset for effect, offset in zip(effects, offsets)]
-        spectra = draws.spectra or jax.tree.map(lambda *s: np.stack(s), *map(model.spectra, draws.t))
+        spectra = draws.spectra or jax.tree.map(
+            lambda *s: np.stack(s), *map(model.spectra, draws.t)
+        )
         parameters = spec.parameters.table(spec.parameters.values(draws.t), (count,))
         rng = np.random.default_rng([self.seed, 1])
         prior_t = spec.parameters.draw(rng, 1000)
         prior = spec.parameters.table(spec.parameters.values(prior_t), (1000,))
-        prior |= reported(effects, [
-            e.prior.quantile(rng.standard_normal(1000)) if e.sd else np.full(1000, e.loc) for e in effects
-        ])
+        prior |= reported(
+            effects,
+            [
+                e.prior.quantile(rng.standard_normal(1000)) if e.sd else np.full(1000, e.loc)
+                for e in effects
+            ],
+        )
         free = [*spec.parameters.free(), *(e.name for e in effects if e.sd or e.centre)]
         # In standardised coordinates every prior has an sd of about 1.
         narrowing = {
@@ -227,11 +244,13 @@ class Run:
             return {}
         lags = np.diff(bounds) * np.linspace(0, 1, 201) ** 2
         curves = {
-            name: np.stack([
-                along(Sum(tuple(kernels)), values(sample), axis, len(bounds), lags[axis])
-                * np.ones((len(sample), 1))
-                for axis in range(len(bounds))
-            ]).astype(np.float32)
+            name: np.stack(
+                [
+                    along(Sum(tuple(kernels)), values(sample), axis, len(bounds), lags[axis])
+                    * np.ones((len(sample), 1))
+                    for axis in range(len(bounds))
+                ]
+            ).astype(np.float32)
             for name, sample in (("prior", prior_t), ("posterior", t))
         }
         return {"lags": lags, **curves}

@@ -89,12 +89,23 @@ class CoxProcess:
             raise ValueError("group_kernel= needs data with groups.")
         noise = _likelihood(likelihood, dispersion, parameters)
         covariates, coefficients = dict(covariates or {}), dict(coefficients or {})
-        taken = {"intercept", "counts", "expected", "rate", "chain", "draw", "bin", *parameters.named}
+        taken = {
+            "intercept",
+            "counts",
+            "expected",
+            "rate",
+            "chain",
+            "draw",
+            "bin",
+            *parameters.named,
+        }
         for name in covariates:
             if not isinstance(name, str) or name in taken | {term.name for term in model_terms}:
                 raise ValueError(f"A covariate cannot be called {name!r}. Give it another name.")
         if unknown := coefficients.keys() - covariates.keys():
-            raise ValueError(f"coefficients names {unknown}, but the covariates are {[*covariates]}.")
+            raise ValueError(
+                f"coefficients names {unknown}, but the covariates are {[*covariates]}."
+            )
         self._specification = Specification(
             self.data,
             events,

@@ -52,7 +52,9 @@ def main() -> None:
     }
     args.out.mkdir(parents=True, exist_ok=True)
     for name, draw in figures.items():
-        figure = Figure(figsize=(5.4, 4.2) if name == "covariance" else (8, 3.8), layout="constrained")
+        figure = Figure(
+            figsize=(5.4, 4.2) if name == "covariance" else (8, 3.8), layout="constrained"
+        )
         draw(figure.subplots())
         figure.savefig(args.out / f"{name}.png", dpi=150)
     print(f"Wrote {len(figures)} figures to {args.out}")

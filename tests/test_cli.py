@@ -31,7 +31,9 @@ def read(tmp_path):
 
 
 def command(*arguments):
-    return subprocess.run([sys.executable, "-m", "gpcox", *map(str, arguments)], capture_output=True, text=True)
+    return subprocess.run(
+        [sys.executable, "-m", "gpcox", *map(str, arguments)], capture_output=True, text=True
+    )
 
 
 def spelled(form):
@@ -62,9 +64,17 @@ def test_files_as_people_save_them(content, read):
 
 
 def test_gzip_parquet_years_and_decimal_commas(read):
-    np.testing.assert_array_equal(read(gzip.compress(CLEAN.encode()), name="t.csv.gz").points, TIMES)
-    np.testing.assert_array_equal(read(pd.DataFrame({"t": TIMES}).to_parquet(), name="t.parquet").points, TIMES)
-    assert read(CLEAN.replace(",", ";").replace(".", ","), "--time", "SIZE").points.tolist() == [1.5, 2.25, 3]
+    np.testing.assert_array_equal(
+        read(gzip.compress(CLEAN.encode()), name="t.csv.gz").points, TIMES
+    )
+    np.testing.assert_array_equal(
+        read(pd.DataFrame({"t": TIMES}).to_parquet(), name="t.parquet").points, TIMES
+    )
+    assert read(CLEAN.replace(",", ";").replace(".", ","), "--time", "SIZE").points.tolist() == [
+        1.5,
+        2.25,
+        3,
+    ]
     assert read("t\n1,5\n2,25\n3").points.tolist() == [1.5, 2.25, 3]
     years = read("year\n1851\n1851\n1853\n1860\n1861\n1870").bin("1 year")
     assert years.counts[:3].tolist() == [2, 0, 1] and years.volume[-1] == pytest.approx(1, abs=0.01)
@@ -75,7 +85,12 @@ def test_rows_of_counts_become_bins(read):
     counts = read(table, "--count", "n", "--exposure", "people")
     np.testing.assert_array_equal(counts.counts, [5, np.nan, 7, np.nan, np.nan, 9])
     np.testing.assert_allclose(counts.effort[[0, 5]], [310, 600])
-    assert read("t,n\n1,1\n2,2\n4,1", "--count", "n", "--missing", "zero").counts.tolist() == [1, 2, 0, 1]
+    assert read("t,n\n1,1\n2,2\n4,1", "--count", "n", "--missing", "zero").counts.tolist() == [
+        1,
+        2,
+        0,
+        1,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -129,15 +144,30 @@ def test_help_loads_no_heavy_library():
 
 def test_from_a_file_to_a_report(tmp_path, monkeypatch):
     out = tmp_path / "out"
-    done = command("fit", ROOT / "data/coal_mining.tsv", "--out", out, "--split", "1890", "--forecast", "10 years")
+    done = command(
+        "fit",
+        ROOT / "data/coal_mining.tsv",
+        "--out",
+        out,
+        "--split",
+        "1890",
+        "--forecast",
+        "10 years",
+    )
     assert done.returncode == 0 and not done.stderr, done.stderr
     assert "Window: date from 1851-03-15 to 1962-03-23" in done.stdout
-    assert "rate before 1890-01-01 over the rate after: " in done.stdout and "can be trusted" in done.stdout
+    assert (
+        "rate before 1890-01-01 over the rate after: " in done.stdout
+        and "can be trusted" in done.stdout
+    )
     table, fit = pd.read_csv(out / "rate.csv"), gpcox.load(out / "posterior.nc")
     assert table["observed"].sum() == 191
     np.testing.assert_allclose(table["expected"], fit.expected_counts().mean(axis=0))
     page = (out / "report.html").read_text()
-    assert page.count("data:image/png") == 3 and "http" not in page.replace("base64", " ").split("<img")[0]
+    assert (
+        page.count("data:image/png") == 3
+        and "http" not in page.replace("base64", " ").split("<img")[0]
+    )
 
     before = {path.name: path.read_bytes() for path in out.iterdir()}
 
@@ -168,7 +198,9 @@ def test_playground_follows_the_mouse(compilations):
     canvas = window.figure.canvas
 
     def mouse(name, x, y, button=1):
-        canvas.callbacks.process(name, MouseEvent(name, canvas, *window.ax.transData.transform((x, y)), button))
+        canvas.callbacks.process(
+            name, MouseEvent(name, canvas, *window.ax.transData.transform((x, y)), button)
+        )
 
     def click(x, y, button=1):
         mouse("button_press_event", x, y, button)

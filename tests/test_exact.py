@@ -16,7 +16,9 @@ def test_derivative_blocks_and_their_gradients_match_closed_forms(x64, rng):
     x, scale, length = rng.normal(size=(5, 2)), 1.3, 0.8
 
     def blocks(logs):
-        kernel = k.SquaredExponential(1.0, 1.0).replace(scale=jnp.exp(logs[0]), lengthscale=jnp.exp(logs[1]))
+        kernel = k.SquaredExponential(1.0, 1.0).replace(
+            scale=jnp.exp(logs[0]), lengthscale=jnp.exp(logs[1])
+        )
         pairs = [(None, 1), (0, 1), (1, 1)]
         return jnp.stack([covariance(kernel, Sites.of(x, i), Sites.of(x, j)) for i, j in pairs])
 
@@ -24,7 +26,9 @@ def test_derivative_blocks_and_their_gradients_match_closed_forms(x64, rng):
     r2 = (d**2).sum(-1)
     base, a, b = scale**2 * np.exp(-r2 / 2), d[..., 0], d[..., 1]
     values = np.stack([b / length, -a * b / length**2, (1 - b**2) / length**2]) * base
-    by_length = values * r2 + base * np.stack([-2 * b / length, 4 * a * b / length**2, (4 * b**2 - 2) / length**2])
+    by_length = values * r2 + base * np.stack(
+        [-2 * b / length, 4 * a * b / length**2, (4 * b**2 - 2) / length**2]
+    )
     logs = jnp.log(jnp.array([scale, length]))
     gradient = jax.jacfwd(blocks)(logs)
     np.testing.assert_allclose(blocks(logs), values, atol=1e-12)
@@ -44,7 +48,9 @@ def test_slopes_inform_values_and_are_predicted(nu):
     assert model.predict([99.0], derivative=0)[1][0] == pytest.approx(np.sqrt(nu / (nu - 1)) / 2)
 
 
-@pytest.mark.parametrize("kernel", [k.Matern12(1.0, 1.0), k.Brownian(1.0), k.Matern52() + k.WhiteNoise()])
+@pytest.mark.parametrize(
+    "kernel", [k.Matern12(1.0, 1.0), k.Brownian(1.0), k.Matern52() + k.WhiteNoise()]
+)
 def test_rough_kernels_have_no_derivatives(kernel):
     with pytest.raises(ValueError, match="too rough"):
         Regression(kernel, [1.0], [1.0], 0.1, derivative=0)
@@ -65,7 +71,9 @@ def test_optimum_matches_scikit_learn_and_numpyro(rng, x64):
         Regression(k.SquaredExponential(), x, y),
         Regression(k.SquaredExponential(1.0, 1.0), x, y, 0.5).optimize(),
     ):
-        assert model.log_marginal_likelihood() == pytest.approx(theirs.log_marginal_likelihood_value_, abs=1e-3)
+        assert model.log_marginal_likelihood() == pytest.approx(
+            theirs.log_marginal_likelihood_value_, abs=1e-3
+        )
     priors = Regression(k.SquaredExponential(1.0, dist.LogNormal(0, 1)), x, y, dist.HalfNormal(1))
     mcmc = MCMC(NUTS(priors), num_warmup=100, num_samples=200, progress_bar=False)
     mcmc.run(jax.random.key(0))
@@ -73,7 +81,10 @@ def test_optimum_matches_scikit_learn_and_numpyro(rng, x64):
 
 
 def test_draws_have_the_stated_moments():
-    model, x = Regression(k.Matern32(1.0, 1.0), [0, 1], [1, 2], 0.3, mean=0.5), np.linspace(-1, 2, 5)
+    model, x = (
+        Regression(k.Matern32(1.0, 1.0), [0, 1], [1, 2], 0.3, mean=0.5),
+        np.linspace(-1, 2, 5),
+    )
     draws = model.sample(x, 20_000)
     np.testing.assert_allclose(draws.mean(axis=0), model.predict(x)[0], atol=0.03)
     np.testing.assert_allclose(np.cov(draws.T), model.covariance(x), atol=0.03)
@@ -84,7 +95,9 @@ def test_draws_have_the_stated_moments():
 
 def test_latent_model_unbends_a_curve(rng):
     t = np.linspace(-1, 1, 40)
-    y = np.column_stack([2 * t, np.sin(4 * t), np.cos(3 * t), t**2]) + 0.02 * rng.normal(size=(40, 4))
+    y = np.column_stack([2 * t, np.sin(4 * t), np.cos(3 * t), t**2]) + 0.02 * rng.normal(
+        size=(40, 4)
+    )
     model = LatentModel(y, dims=1)
     assert abs(np.corrcoef(model.latent[:, 0], t)[0, 1]) > 0.98
     assert model.noise < 0.04

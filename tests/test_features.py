@@ -30,7 +30,9 @@ def test_covariates_and_exposure_give_poisson_regression(rng):
     assert fit.parameters["x"].mean() == pytest.approx(best[1], abs=0.15 * errors[1])
     assert fit.parameters["x"].std() == pytest.approx(errors[1], rel=0.1)
     assert covers(fit.parameters["intercept"], best[0] - 1000 * best[1], 0.2)
-    np.testing.assert_allclose(fit.total((edges[3], edges[9])).draws, fit.expected_counts()[:, 3:9].sum(1))
+    np.testing.assert_allclose(
+        fit.total((edges[3], edges[9])).draws, fit.expected_counts()[:, 3:9].sum(1)
+    )
     with pytest.raises(ValueError, match="not known outside"):
         fit.forecast(4)
     ahead = fit.forecast(4, step=2, exposure=[1, 2], covariates={"x": [1000, 1100]}).expected.mean
@@ -39,9 +41,13 @@ def test_covariates_and_exposure_give_poisson_regression(rng):
 
 def test_rasters_and_functions_agree(rng):
     centres = np.arange(0.125, 10, 0.25)
-    raster = xr.DataArray(np.add.outer(-centres[::-1], centres) / 5, {"y": centres[::-1], "x": centres})
+    raster = xr.DataArray(
+        np.add.outer(-centres[::-1], centres) / 5, {"y": centres[::-1], "x": centres}
+    )
     points = rng.uniform(0, 10, (20_000, 2))
-    events = Events(points[rng.random(20_000) < np.exp((points[:, 0] - points[:, 1]) / 10 - 1)], [(0, 10)] * 2)
+    events = Events(
+        points[rng.random(20_000) < np.exp((points[:, 0] - points[:, 1]) / 10 - 1)], [(0, 10)] * 2
+    )
     slopes = [
         CoxProcess(events, False, covariates={"c": c}).fit().parameters["c"]
         for c in (raster, lambda x, y: (x - y) / 5)
@@ -111,7 +117,9 @@ def test_every_method_takes_every_feature_at_once(method, rng):
     fit = model.fit(method, draws=200)
     assert fit.parameters["x"].mean() == pytest.approx(0.4, abs=0.1)
     assert np.median(fit.parameters["dispersion"]) == pytest.approx(0.1, abs=0.05)
-    assert fit.mean_rate(group="b").mean / fit.mean_rate(group="a").mean == pytest.approx(3, rel=0.25)
+    assert fit.mean_rate(group="b").mean / fit.mean_rate(group="a").mean == pytest.approx(
+        3, rel=0.25
+    )
     assert fit.to_arviz()["log_likelihood"]["counts"].shape[-1] == 116
     assert fit.plot(group="a").get_ylabel() == "events per day"
 
@@ -129,7 +137,9 @@ def test_trials_and_groups_of_events(rng):
 def test_regions_give_a_risk_per_head(rng):
     regions = [shapely.box(i, j, i + 1, j + 1).buffer(-0.02) for i in range(6) for j in range(4)]
     people, east = rng.integers(5000, 50_000, 24), np.repeat(np.arange(6) + 0.5, 4)
-    data = Counts.in_regions(rng.poisson(people * 0.001 * np.exp(east / 4)), regions, exposure=people)
+    data = Counts.in_regions(
+        rng.poisson(people * 0.001 * np.exp(east / 4)), regions, exposure=people
+    )
     fit = CoxProcess(data, k.Matern52(dist.LogNormal(-0.5, 0.3), 4.0)).fit(draws=300)
     assert covers(fit.rate([[1, 2], [5, 2]]), 0.001 * np.exp(np.array([1, 5]) / 4))
     np.testing.assert_allclose(fit.total(regions[7]).draws, fit.expected_counts()[:, 7], rtol=1e-6)
@@ -139,9 +149,13 @@ def test_regions_give_a_risk_per_head(rng):
 def test_space_and_time_in_a_polygon(rng):
     disc, xy = shapely.Point(0, 0).buffer(1), rng.uniform(-0.7, 0.7, (3000, 2)) / 0.7
     days = 360 * rng.beta(1.5, 1, 3000)
-    table = pd.DataFrame({"x": xy[:, 0], "y": xy[:, 1], "when": pd.Timestamp("2020") + pd.to_timedelta(days, "D")})
+    table = pd.DataFrame(
+        {"x": xy[:, 0], "y": xy[:, 1], "when": pd.Timestamp("2020") + pd.to_timedelta(days, "D")}
+    )
     events = Events(table, (disc, ("2020-01-01", "2020-12-26")), crop=True)
-    fit = CoxProcess(events, k.Matern32(0.5, (1.0, 1.0, "150 days")), bins=(8, 8, 12), grain=1).fit(draws=200)
+    fit = CoxProcess(events, k.Matern32(0.5, (1.0, 1.0, "150 days")), bins=(8, 8, 12), grain=1).fit(
+        draws=200
+    )
     assert covers(fit.total().draws, len(events), 1)
     late, early = (None, None, ("2020-06-29", None)), (None, None, (None, "2020-06-29"))
     assert covers(fit.ratio(late, early).draws, 2**1.5 - 1)
@@ -156,4 +170,6 @@ def test_backtest_covers_and_scores(rng):
     table = gpcox.backtest(CoxProcess(data, k.Matern32(0.1, 10.0), grain=1), 10, origins=5)
     assert table["start"].tolist() == list(range(50, 100))
     assert table["observed"].between(table["low"], table["high"]).mean() > 0.8
-    assert table["log_score"].mean() == pytest.approx(-0.5 * np.log(2 * np.pi * np.e * 20), abs=0.25)
+    assert table["log_score"].mean() == pytest.approx(
+        -0.5 * np.log(2 * np.pi * np.e * 20), abs=0.25
+    )

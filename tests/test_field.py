@@ -109,7 +109,11 @@ def test_binning_conserves_the_total(seed):
 
 
 def test_a_region_smaller_than_a_cell_keeps_its_area():
-    regions = [shapely.box(0, 0, 5, 10), shapely.box(6, 0, 10, 10), shapely.box(5.5, 5, 5.501, 5.002)]
+    regions = [
+        shapely.box(0, 0, 5, 10),
+        shapely.box(6, 0, 10, 10),
+        shapely.box(5.5, 5, 5.501, 5.002),
+    ]
     data = gpcox.Counts.in_regions([500, 400, 0], regions)
     expected = gpcox.CoxProcess(data, False, intercept=np.log(10)).prior(1).expected_counts()
     np.testing.assert_allclose(expected[0], [500, 400, 2e-5])
@@ -119,6 +123,8 @@ def test_likelihoods_match_scipy():
     from scipy import stats
 
     counts, mean = np.array([0.0, 1, 7, 1e6]), np.array([0.3, 2, 5, 1.001e6])
-    np.testing.assert_allclose(Poisson().log_density(counts, np.log(mean)), stats.poisson.logpmf(counts, mean))
+    np.testing.assert_allclose(
+        Poisson().log_density(counts, np.log(mean)), stats.poisson.logpmf(counts, mean)
+    )
     exact = stats.nbinom.logpmf(counts, 4, 4 / (4 + mean))
     np.testing.assert_allclose(NegativeBinomial(0.25).log_density(counts, np.log(mean)), exact)

@@ -27,7 +27,10 @@ def test_units_change_no_expected_count(rng):
 
 
 def test_northings_change_no_expected_count(rng):
-    counts, edges = rng.poisson(np.exp(np.sin(np.arange(12) / 1.5))[:, None], (12, 12)), np.arange(13.0)
+    counts, edges = (
+        rng.poisson(np.exp(np.sin(np.arange(12) / 1.5))[:, None], (12, 12)),
+        np.arange(13.0),
+    )
     plain, far = (
         CoxProcess(Counts(counts, e)).fit().expected_counts()
         for e in ((edges, edges), (5e5 + 30 * edges, 7e6 + 30 * edges))
@@ -60,7 +63,10 @@ def test_nothing_wraps_around():
 
 
 def test_a_forecast_is_the_conditional_gp():
-    kernel, x = k.Matern32(1.0, 8.0), np.array([98.5, 99.5, 101.5, 105.5, 112.5, 130.5, 140.5, -6.5])
+    kernel, x = (
+        k.Matern32(1.0, 8.0),
+        np.array([98.5, 99.5, 101.5, 105.5, 112.5, 130.5, 140.5, -6.5]),
+    )
     prior = CoxProcess(Counts(np.ones(100), EDGES), kernel, intercept=0.0).prior(6000)
     np.testing.assert_allclose(np.cov(np.log(prior.rate(x)).T), kernel(x), atol=0.07)
 
@@ -132,7 +138,9 @@ def test_the_fit_enlarges_its_grid_or_says_that_it_could_not(rng):
 
 def test_short_observing_intervals(rng):
     starts = np.arange(0, 100, 0.01)
-    events = Events(rng.choice(starts, 3000) + rng.uniform(0, 0.003, 3000), np.c_[starts, starts + 0.003])
+    events = Events(
+        rng.choice(starts, 3000) + rng.uniform(0, 0.003, 3000), np.c_[starts, starts + 0.003]
+    )
     fit = CoxProcess(events).fit()
     assert fit.data.effort.sum() == pytest.approx(30)
     assert fit.mean_rate().mean == pytest.approx(100, rel=0.01)
@@ -141,12 +149,17 @@ def test_short_observing_intervals(rng):
 
 def test_halving_the_cells_moves_no_estimate(rng):
     raster = xr.DataArray(rng.normal(size=700), {"x": (np.arange(700) + 0.5) / 7})
-    pixels = rng.choice(700, 1500, p=np.exp(0.5 * raster.values) / np.exp(0.5 * raster.values).sum())
+    pixels = rng.choice(
+        700, 1500, p=np.exp(0.5 * raster.values) / np.exp(0.5 * raster.values).sum()
+    )
     events = Events((pixels + rng.random(1500)) / 7, (0, 100))
     options = {"kernel": k.Matern32(0.3, 20.0), "covariates": {"c": raster}}
     default = CoxProcess(events, **options).fit()
     grain = 2 * default.grid.shape[0] // default.data.counts.size
-    coarse, fine = default.parameters["c"], CoxProcess(events, grain=grain, **options).fit().parameters["c"]
+    coarse, fine = (
+        default.parameters["c"],
+        CoxProcess(events, grain=grain, **options).fit().parameters["c"],
+    )
     assert abs(coarse.mean() - fine.mean()) < 0.2 * fine.std()
     assert abs(fine.mean() - 0.5) < 3 * fine.std()
 

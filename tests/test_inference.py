@@ -35,9 +35,13 @@ def gaussian(request, x64, rng, monkeypatch):
 def test_metric_and_its_solves_against_dense_algebra(gaussian, rng):
     fit, dense = gaussian
     scale, x = fit.local.amplitude, rng.normal(size=len(dense))
-    metric = Metric.at(lambda xi: fit.problem.log_expected(scale * xi), fit.mean, np.sqrt(fit.local.weights))
+    metric = Metric.at(
+        lambda xi: fit.problem.log_expected(scale * xi), fit.mean, np.sqrt(fit.local.weights)
+    )
     np.testing.assert_allclose(metric(x), dense @ x, atol=1e-10)
-    solution, _ = conjugate_gradients(metric, jnp.asarray(x), jnp.ones(len(x)), lambda r: r, 1e-22, 200)
+    solution, _ = conjugate_gradients(
+        metric, jnp.asarray(x), jnp.ones(len(x)), lambda r: r, 1e-22, 200
+    )
     np.testing.assert_allclose(solution, np.linalg.solve(dense, x), atol=1e-9)
     (solved,) = fit.solve([(x, 0.0, 0.0, (1e-22, 0))])
     np.testing.assert_allclose(solved.x, np.linalg.solve(dense, x), atol=1e-9)
@@ -73,7 +77,9 @@ def test_nuts_meets_a_reference_with_real_chains():
     import arviz as az
 
     fit = references.model(reference("coal")).fit("nuts")
-    assert references.passes(references.measures(reference("coal"), fit.expected_counts(), fit.parameters))
+    assert references.passes(
+        references.measures(reference("coal"), fit.expected_counts(), fit.parameters)
+    )
     data = fit.to_arviz()
     assert data["sample_stats"]["diverging"].shape == (4, 250)
     summary = az.summary(data, var_names=["scale", "lengthscale"]).astype(float)
@@ -84,8 +90,13 @@ def test_map_is_the_mode_of_the_field_at_the_fitted_kernel():
     model = references.model(reference("coal"))
     fit, exact = model.fit("map"), reference("coal")["posterior"]
     scale, length = (fit.parameters[name][0] for name in ("scale", "lengthscale"))
-    assert abs(np.log(length) - exact["log_lengthscale"]["mean"]) < 0.5 * exact["log_lengthscale"]["sd"]
-    root = np.linalg.cholesky(k.Matern32(scale, length)(fit.grid.centres(0)) + 1.0 + 1e-10 * np.eye(333))
+    assert (
+        abs(np.log(length) - exact["log_lengthscale"]["mean"])
+        < 0.5 * exact["log_lengthscale"]["sd"]
+    )
+    root = np.linalg.cholesky(
+        k.Matern32(scale, length)(fit.grid.centres(0)) + 1.0 + 1e-10 * np.eye(333)
+    )
     level, counts = reference("coal")["priors"]["intercept"]["loc"], model.data.counts
 
     def expected(xi):
@@ -101,8 +112,14 @@ def test_map_is_the_mode_of_the_field_at_the_fitted_kernel():
 
 @pytest.mark.parametrize("prior", [dist.Uniform(-1.0, 0.5), dist.StudentT(3.0, 0.0, 0.3)])
 def test_an_intercept_with_any_prior_against_quadrature(prior):
-    fit = gpcox.CoxProcess(gpcox.Counts([3, 2, 4], np.arange(4)), False, intercept=prior).fit(draws=4000)
-    grid = np.linspace(-0.999, 0.499, 2000) if type(prior) is dist.Uniform else np.linspace(-4, 4, 2000)
+    fit = gpcox.CoxProcess(gpcox.Counts([3, 2, 4], np.arange(4)), False, intercept=prior).fit(
+        draws=4000
+    )
+    grid = (
+        np.linspace(-0.999, 0.499, 2000)
+        if type(prior) is dist.Uniform
+        else np.linspace(-4, 4, 2000)
+    )
     weights = np.exp(np.asarray(prior.log_prob(grid)) + 9 * grid - 3 * np.exp(grid))
     mean = np.average(grid, weights=weights)
     sd = np.sqrt(np.average((grid - mean) ** 2, weights=weights))
@@ -119,7 +136,9 @@ def test_a_large_grid_recovers_its_parameters():
 
 def test_a_seed_reproduces_a_fit_and_new_data_compile_nothing(rng, compilations):
     def fit(counts, seed):
-        return gpcox.CoxProcess(gpcox.Counts(counts, np.arange(101))).fit(seed=seed).expected_counts()
+        return (
+            gpcox.CoxProcess(gpcox.Counts(counts, np.arange(101))).fit(seed=seed).expected_counts()
+        )
 
     first, second = rng.poisson(2 + np.sin(np.arange(100) / 7), (2, 100))
     expected = fit(first, 1)

@@ -36,7 +36,9 @@ def test_regression_agrees_with_scikit_learn(ours, theirs, ndim, rng):
     model = Regression(ours, x, y, noise=0.3)
     np.testing.assert_allclose(ours(x, new), theirs(x, new), atol=1e-9)
     np.testing.assert_allclose(model.predict(new), reference.predict(new, True), atol=1e-8)
-    np.testing.assert_allclose(model.covariance(new), reference.predict(new, False, True)[1], atol=1e-8)
+    np.testing.assert_allclose(
+        model.covariance(new), reference.predict(new, False, True)[1], atol=1e-8
+    )
     expected = reference.log_marginal_likelihood_value_
     assert model.log_marginal_likelihood() == pytest.approx(expected, abs=1e-8)
 
@@ -71,7 +73,10 @@ def test_algebra(rng):
 @pytest.mark.parametrize("seed", range(10))
 def test_random_combinations_are_positive_semidefinite(seed):
     rng = np.random.default_rng(seed)
-    pool = [pair[0] for pair in PAIRS[2:]] + [k.AR1(1.0, -0.5), k.PeriodicExponential(1.0, 1.0, 2.0)]
+    pool = [pair[0] for pair in PAIRS[2:]] + [
+        k.AR1(1.0, -0.5),
+        k.PeriodicExponential(1.0, 1.0, 2.0),
+    ]
     a, b, c = (pool[i] for i in rng.integers(len(pool), size=3))
     values = np.linalg.eigvalsh((a * b + c**2)(rng.normal(size=25)))
     assert values.min() > -1e-9 * values.max()
@@ -95,7 +100,8 @@ def test_bad_kernels_are_refused(build, message):
 
 
 @pytest.mark.parametrize(
-    "law", [dist.LogNormal(1.0, 0.5), dist.Gamma(3.0, 2.0), dist.Uniform(1.0, 4.0), dist.HalfNormal(2.0)]
+    "law",
+    [dist.LogNormal(1.0, 0.5), dist.Gamma(3.0, 2.0), dist.Uniform(1.0, 4.0), dist.HalfNormal(2.0)],
 )
 def test_a_prior_keeps_its_mean_in_standard_coordinates(law, x64):
     prior, t = Prior.of("p", law, 0.0, np.inf), np.linspace(-15, 8, 4001)

@@ -30,13 +30,20 @@ def process():
 
 
 def distance(draws, exact):
-    return np.sqrt(np.mean(((np.mean(draws, axis=0) - exact.mean(axis=0)) / exact.std(axis=0)) ** 2))
+    return np.sqrt(
+        np.mean(((np.mean(draws, axis=0) - exact.mean(axis=0)) / exact.std(axis=0)) ** 2)
+    )
 
 
 @pytest.mark.parametrize("whitened", [False, True])
 def test_a_process_runs_under_nuts(process, whitened):
     model, exact = process
-    mcmc = MCMC(NUTS(model.whitened() if whitened else model), num_warmup=200, num_samples=500, progress_bar=False)
+    mcmc = MCMC(
+        NUTS(model.whitened() if whitened else model),
+        num_warmup=200,
+        num_samples=500,
+        progress_bar=False,
+    )
     mcmc.run(KEY)
     assert distance(mcmc.get_samples()["expected"], exact) < 0.15
     assert mcmc.get_samples()["scale"].shape == (500,)
@@ -45,7 +52,9 @@ def test_a_process_runs_under_nuts(process, whitened):
 def test_a_process_runs_under_svi_and_predictive(process):
     model, exact = process
     guide = autoguide.AutoNormal(model, init_loc_fn=numpyro.infer.init_to_median)
-    result = SVI(model, guide, numpyro.optim.Adam(0.01), Trace_ELBO(4)).run(KEY, 2000, progress_bar=False)
+    result = SVI(model, guide, numpyro.optim.Adam(0.01), Trace_ELBO(4)).run(
+        KEY, 2000, progress_bar=False
+    )
     draws = Predictive(model, guide=guide, params=result.params, num_samples=300)(KEY)
     assert distance(draws["expected"], exact) < 0.6
     assert float(draws["counts"].mean()) == pytest.approx(float(draws["expected"].mean()), rel=0.03)
@@ -77,7 +86,9 @@ def test_mgvi_is_exact_for_a_linear_gaussian_model(rng, x64):
     np.testing.assert_allclose(np.cov(draws.T), covariance, atol=0.06 * covariance.max())
     result = mgvi.run(KEY, 10, design, -y, progress_bar=False)
     assert result.converged and np.isfinite(loss)
-    np.testing.assert_allclose(mgvi.centre(result.state)["b"], 2 * covariance.sum(1) / 4 - mean, atol=1e-6)
+    np.testing.assert_allclose(
+        mgvi.centre(result.state)["b"], 2 * covariance.sum(1) / 4 - mean, atol=1e-6
+    )
 
 
 @pytest.mark.parametrize(
@@ -165,7 +176,9 @@ def test_several_devices_and_processes_agree_with_one(tmp_path):
     plain = {key: value for key, value in os.environ.items() if "proxy" not in key.lower()}
     runs = {"one": [1], "four": [4], "first": [1, port, 0], "second": [1, port, 1]}
     for names in (["one", "four"], ["first", "second"]):
-        commands = [[sys.executable, "-c", SHARDED, tmp_path / n, *map(str, runs[n])] for n in names]
+        commands = [
+            [sys.executable, "-c", SHARDED, tmp_path / n, *map(str, runs[n])] for n in names
+        ]
         processes = [subprocess.Popen(command, env=plain) for command in commands]
         try:
             assert [process.wait(240) for process in processes] == [0, 0]
@@ -173,4 +186,6 @@ def test_several_devices_and_processes_agree_with_one(tmp_path):
             for process in processes:
                 process.kill()
     for name in runs:
-        np.testing.assert_allclose(np.load(tmp_path / f"{name}.npy"), np.load(tmp_path / "one.npy"), rtol=1e-4)
+        np.testing.assert_allclose(
+            np.load(tmp_path / f"{name}.npy"), np.load(tmp_path / "one.npy"), rtol=1e-4
+        )

@@ -39,7 +39,10 @@ def test_coal_data():
         (lambda: Events([[10, 120], [11, 121]], lonlat=True), "longitude first"),
         (lambda: Events([1, 2], groups=["a"]), "2 labels"),
         (lambda: Events([1, 5]).bin([0, 2]), "miss 1 events"),
-        (lambda: Counts.in_regions([1, 1], [shapely.box(0, 0, 2, 2), shapely.box(1, 1, 3, 3)]), "overlap"),
+        (
+            lambda: Counts.in_regions([1, 1], [shapely.box(0, 0, 2, 2), shapely.box(1, 1, 3, 3)]),
+            "overlap",
+        ),
     ],
 )
 def test_bad_data_are_refused(build, message):
@@ -77,7 +80,12 @@ def test_every_kind_of_date_gives_the_same_instants():
     zone = zoneinfo.ZoneInfo("Europe/Berlin")
     local = [datetime.datetime(2021, 3, day, 12, 0, 7, tzinfo=zone) for day in (20, 27, 28, 30)]
     index = pd.DatetimeIndex(local)
-    forms = [local, pd.Series(index), [t.isoformat() for t in local], index.tz_convert(None).to_numpy()]
+    forms = [
+        local,
+        pd.Series(index),
+        [t.isoformat() for t in local],
+        index.tz_convert(None).to_numpy(),
+    ]
     for form in forms:
         np.testing.assert_allclose(Events(form).x, Events(index).x)
     days = Events(index).bin("1 day")

@@ -36,7 +36,10 @@ def test_answers_hold_the_truth(hill):
     law = stats.beta(3, 2)
     for estimate, truth in (
         (hill.total((0.2, 0.5)), 3000 * (law.cdf(0.5) - law.cdf(0.2))),
-        (hill.total([(0.1, 0.2), (0.8, 0.9)]), 3000 * np.diff(law.cdf([0.1, 0.2, 0.8, 0.9]))[::2].sum()),
+        (
+            hill.total([(0.1, 0.2), (0.8, 0.9)]),
+            3000 * np.diff(law.cdf([0.1, 0.2, 0.8, 0.9]))[::2].sum(),
+        ),
         (hill.ratio((0.5, None), (None, 0.5)), law.sf(0.5) / law.cdf(0.5)),
         (hill.peak(), 2 / 3),
         (hill.slope([0.3], over=0.2), 3000 * (law.pdf(0.4) - law.pdf(0.2)) / 0.2),
@@ -50,7 +53,10 @@ def test_answers_hold_the_truth(hill):
 
 def test_a_simultaneous_band_holds_whole_curves(hill):
     curve = hill.curve()
-    held = [((curve.draws >= b[0]) & (curve.draws <= b[1])).all(axis=1).mean() for b in (curve.interval(0.9, s) for s in (False, True))]
+    held = [
+        ((curve.draws >= b[0]) & (curve.draws <= b[1])).all(axis=1).mean()
+        for b in (curve.interval(0.9, s) for s in (False, True))
+    ]
     assert held[0] < 0.5 and held[1] == pytest.approx(0.9, abs=0.01)
 
 
@@ -78,7 +84,9 @@ def test_checks_pass_right_models_and_name_the_remedy_for_wrong_ones(rng, hill):
     assert hill.check().ok and hill.check().p_values["rescaling"] > 0.05
     noisy = Counts(rng.negative_binomial(3, 3 / 33, 100), EDGES)
     for kernel in (None, k.Matern32(0.3, 30.0)):
-        assert "likelihood='negative-binomial'" in CoxProcess(noisy, kernel).fit().check().problems[0]
+        assert (
+            "likelihood='negative-binomial'" in CoxProcess(noisy, kernel).fit().check().problems[0]
+        )
     assert CoxProcess(noisy, likelihood="negative-binomial").fit().check().ok
     ticking = Events(np.arange(300) + rng.uniform(0, 0.2, 300), (0, 300))
     assert "not independent" in CoxProcess(ticking).fit().check().problems[-1]
@@ -111,9 +119,15 @@ def test_figures_show_the_fit(coal):
     np.testing.assert_allclose(median, np.median(coal.rate(x), axis=0), rtol=1e-6)
     assert len(lines["events"].get_xdata()) == 191 and num2date(ax.get_xlim()[0]).year == 1851
     assert {"68.3%", "95.5%", "99.7%"} <= {band.get_label() for band in ax.collections}
-    assert len(plots.draws(coal, count=5).lines) == len(plots.prior_draws(coal.model, count=5).lines) == 5
+    assert (
+        len(plots.draws(coal, count=5).lines)
+        == len(plots.prior_draws(coal.model, count=5).lines)
+        == 5
+    )
     assert num2date(plots.padded(coal).get_xlim()[0]).year < 1800
-    assert plots.kernel(coal).lines[1].get_ydata()[0] == pytest.approx(np.median(coal.parameters["scale"]) ** 2, rel=0.2)
+    assert plots.kernel(coal).lines[1].get_ydata()[0] == pytest.approx(
+        np.median(coal.parameters["scale"]) ** 2, rel=0.2
+    )
     assert plots.covariance(coal, posterior=True).collections[0].get_array().shape == (200, 200)
     assert plots.convergence(coal).lines[0].get_ydata()[-1] < 0.25
     assert plots.exceedance(coal, 2).lines[0].get_ydata()[[30, -1]].round().tolist() == [1, 0]
@@ -159,7 +173,9 @@ def test_a_saved_fit_is_the_same_in_a_new_process(name, request, tmp_path, monke
     exec(PROBE, scope)
     np.testing.assert_array_equal(np.load(tmp_path / "probe.npy"), scope["probe"](fit))
     assert repr(gpcox.load(path)) == repr(fit)
-    np.testing.assert_array_equal(az.from_netcdf(path)["posterior"]["intercept"][0], fit.parameters["intercept"])
+    np.testing.assert_array_equal(
+        az.from_netcdf(path)["posterior"]["intercept"][0], fit.parameters["intercept"]
+    )
 
 
 def test_format_1_still_opens():
@@ -167,7 +183,9 @@ def test_format_1_still_opens():
     fit, saved = gpcox.load(path), xr.open_dataset(path, group="posterior", engine="h5netcdf")
     np.testing.assert_allclose(fit.expected_counts()[:, fit.data.observed], saved["expected"][0])
     expected = np.load(path.with_name("format1_forecast.npy"))
-    np.testing.assert_allclose(fit.forecast("2 years", covariates={"c": 1.0}).expected.draws, expected)
+    np.testing.assert_allclose(
+        fit.forecast("2 years", covariates={"c": 1.0}).expected.draws, expected
+    )
 
 
 def test_bad_files_get_clear_errors_and_a_failed_save_loses_nothing(disc, tmp_path, monkeypatch):

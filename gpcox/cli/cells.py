@@ -32,17 +32,25 @@ def _is_text(column: pd.Series) -> bool:
     return pd.api.types.is_string_dtype(column)
 
 
-def numbers(column: pd.Series, style: Style, whole: bool = False, optional: bool = False) -> np.ndarray:
+def numbers(
+    column: pd.Series, style: Style, whole: bool = False, optional: bool = False
+) -> np.ndarray:
     """Floats, with NaN for empty cells if they are `optional`. `whole` is for counts."""
     text, empty = column, column.isna()
     if _is_text(column):
         empty |= column.str.lower().isin(_MISSING)
-        text = column.str.replace("−", "-").str.replace("(\\d)[ '\u00a0\u202f](\\d{3})", r"\1\2", regex=True)
+        text = column.str.replace("−", "-").str.replace(
+            "(\\d)[ '\u00a0\u202f](\\d{3})", r"\1\2", regex=True
+        )
         mark = style.decimal or _decimal_mark(text, style, whole)
         group = "." if mark == "," else ","
         grouped = text.str.fullmatch(rf"[-+]?\d{{1,3}}(?:[{group}]\d{{3}})+(?:[{mark}]\d*)?")
         if (stray := text.str.contains(group, regex=False) & ~grouped).any():
-            fail(column, stray, f"does not suit the decimal mark {mark!r}. Correct it, or pass --decimal.")
+            fail(
+                column,
+                stray,
+                f"does not suit the decimal mark {mark!r}. Correct it, or pass --decimal.",
+            )
         text = text.str.replace(group, "").str.replace(mark, ".")
     values = pd.to_numeric(text.mask(empty), errors="coerce").to_numpy(float, na_value=np.nan)
     if (bad := ~np.isfinite(values) & ~(empty.to_numpy() & optional)).any():
@@ -127,16 +135,25 @@ def _to_iso(column: pd.Series, style: Style) -> pd.Series:
     if not ordered.any():
         return column
     first, second = (
-        column[ordered].str.replace(_ORDERED + ".*", part, regex=True).astype(int) for part in (r"\1", r"\2")
+        column[ordered].str.replace(_ORDERED + ".*", part, regex=True).astype(int)
+        for part in (r"\1", r"\2")
     )
     day_first = style.day_first
     if day_first is None:
         if not ((first > 12).any() or (second > 12).any()) and (first != second).any():
-            fail(column[ordered], first != second, "could be day or month first. Pass --day-first or --month-first.")
+            fail(
+                column[ordered],
+                first != second,
+                "could be day or month first. Pass --day-first or --month-first.",
+            )
         day_first = (first > 12).sum() >= (second > 12).sum()
     if (bad := (second if day_first else first) > 12).any():
         order = "day" if day_first else "month"
-        fail(column[ordered], bad, f"is not {order} first. Correct it, or see --day-first and --month-first.")
+        fail(
+            column[ordered],
+            bad,
+            f"is not {order} first. Correct it, or see --day-first and --month-first.",
+        )
     return column.str.replace(_ORDERED, r"\3-\2-\1" if day_first else r"\3-\1-\2", regex=True)
 
 
@@ -144,7 +161,11 @@ def _localise(column: pd.Series, dates: pd.DatetimeIndex, zoned: np.ndarray, sty
     """`dates` are UTC where `zoned`, and elsewhere local clock times."""
     if style.timezone is None:
         if zoned.any() and not zoned.all():
-            fail(column, ~zoned, "has no UTC offset, unlike other rows. Name its zone with --timezone.")
+            fail(
+                column,
+                ~zoned,
+                "has no UTC offset, unlike other rows. Name its zone with --timezone.",
+            )
         return dates.to_numpy()
     # The hour that the autumn change repeats is read as its first occurrence.
     local = dates.tz_localize(style.timezone, np.ones(len(dates), bool), nonexistent="NaT")

@@ -21,14 +21,24 @@ _TIME_NAMES = {"time", "date", "datetime", "timestamp", "year", "t"}
 
 def load(flags: SimpleNamespace) -> tuple[Events | Counts, dict[str, np.ndarray], list[str]]:
     """The data, their covariates, and notes on what was assumed."""
-    named = [flags.x, flags.y, flags.time, flags.count, flags.exposure, flags.group, *flags.covariate]
+    named = [
+        flags.x,
+        flags.y,
+        flags.time,
+        flags.count,
+        flags.exposure,
+        flags.group,
+        *flags.covariate,
+    ]
     table = Table(flags.file, [name for name in named if name], flags.encoding)
     notes = table.notes
     time = flags.time or (None if flags.x else _time_column(table, named))
     if time != flags.time:
         notes.append(f"Took the time from the column {time!r}.")
     columns = table.read([name for name in [*named, time] if name])
-    style = cells.Style(table.delimiter, flags.decimal, flags.day_first, flags.date_format, flags.timezone)
+    style = cells.Style(
+        table.delimiter, flags.decimal, flags.day_first, flags.date_format, flags.timezone
+    )
     axes = {name: cells.numbers(columns[name], style) for name in (flags.x, flags.y) if name}
     if time:
         axes[time] = cells.times(columns[time], style)
@@ -39,7 +49,12 @@ def load(flags: SimpleNamespace) -> tuple[Events | Counts, dict[str, np.ndarray]
     if flags.count:
         return *_counts(flags, columns, axes, window, style, notes), notes
     lonlat = flags.lonlat
-    if lonlat is None and flags.x and flags.x.lower()[:3] in ("lon", "lng") and flags.y.lower()[:3] == "lat":
+    if (
+        lonlat is None
+        and flags.x
+        and flags.x.lower()[:3] in ("lon", "lng")
+        and flags.y.lower()[:3] == "lat"
+    ):
         lonlat = True
         notes.append("Read x and y as degrees, and projected them to km.")
     if flags.x:
@@ -47,7 +62,9 @@ def load(flags: SimpleNamespace) -> tuple[Events | Counts, dict[str, np.ndarray]
         space = (json.loads(flags.region.read_bytes()),) if flags.region else box
         window = (*space, window) if time else space
     try:
-        events = Events(axes, window, groups=groups, lonlat=bool(lonlat), crop=flags.crop, unit=flags.unit)
+        events = Events(
+            axes, window, groups=groups, lonlat=bool(lonlat), crop=flags.crop, unit=flags.unit
+        )
     except OutsideWindow as error:
         rows = next(iter(columns.values())).index
         raise ValueError(
@@ -64,12 +81,16 @@ def _time_column(table: Table, taken: list[str]) -> str:
     used = {table.find(name) for name in taken if name}
     columns = {name: table.sample[i] for i, name in enumerate(table.names) if i not in used}
     dated = [name for name, column in columns.items() if cells.looks_dated(column)]
-    found = dated or [name for name, column in columns.items() if name and cells.looks_numeric(column)]
+    found = dated or [
+        name for name, column in columns.items() if name and cells.looks_numeric(column)
+    ]
     found = found or list(columns)
     if len(found) > 1:
         found = [name for name in found if name.casefold() in _TIME_NAMES] or found
     if len(found) != 1:
-        raise ValueError(f"Which column holds the time? Pass --time with one of {found or table.names}.")
+        raise ValueError(
+            f"Which column holds the time? Pass --time with one of {found or table.names}."
+        )
     return found[0]
 
 
@@ -80,7 +101,12 @@ def _limits(texts: Any, style: cells.Style) -> tuple[Any, Any]:
 
 
 def _counts(
-    flags: SimpleNamespace, columns: Any, axes: Any, window: Any, style: cells.Style, notes: list[str]
+    flags: SimpleNamespace,
+    columns: Any,
+    axes: Any,
+    window: Any,
+    style: cells.Style,
+    notes: list[str],
 ) -> tuple[Counts, dict[str, np.ndarray]]:
     """Each row is a bin: its start in time, and its centre in space."""
     source = columns[flags.count]
@@ -92,7 +118,9 @@ def _counts(
             start, end = axis.encode(list(window))
             keep = (x >= start) & (x < end)
             if not keep.all() and not (flags.crop and keep.any()):
-                cells.fail(columns[name], ~keep, "lies outside the window. Widen it, or pass --crop.")
+                cells.fail(
+                    columns[name], ~keep, "lies outside the window. Widen it, or pass --crop."
+                )
             notes.append(f"Left out {(~keep).sum():,} rows outside the window.")
         cuts = _edges(axis, np.unique(x[keep]), timed)
         edges.append(axis.decode(cuts))
@@ -102,10 +130,14 @@ def _counts(
         member, labels = pd.factorize(columns[flags.group], sort=True)
         index, shape = [member, *index], [len(labels), *shape]
     if math.prod(shape) > MAX_BINS:
-        raise ValueError(f"The rows imply {math.prod(shape):,} bins. With --count, rows must lie on a grid.")
+        raise ValueError(
+            f"The rows imply {math.prod(shape):,} bins. With --count, rows must lie on a grid."
+        )
     flat = np.ravel_multi_index(index, shape)[keep]
     if (twice := pd.Index(flat).duplicated()).any():
-        cells.fail(source[keep], twice, "repeats an earlier row's bin. Add such rows up, or pass --group.")
+        cells.fail(
+            source[keep], twice, "repeats an earlier row's bin. Add such rows up, or pass --group."
+        )
     present = np.isin(np.arange(math.prod(shape)), flat).reshape(shape)
 
     def spread(values: np.ndarray) -> np.ndarray:
@@ -117,7 +149,11 @@ def _counts(
     counts, extras = spread(seen), {}
     for name in filter(None, (flags.exposure, *flags.covariate)):
         values = cells.numbers(columns[name], style, optional=True)
-        usable = (values > 0) | ((values == 0) & (seen == 0)) if name == flags.exposure else abs(values) < 1e30
+        usable = (
+            (values > 0) | ((values == 0) & (seen == 0))
+            if name == flags.exposure
+            else abs(values) < 1e30
+        )
         if (bad := keep & ~usable & ~np.isnan(seen)).any():
             cells.fail(columns[name], bad, "cannot be used. Correct it, or empty that row's count.")
         extras[name] = spread(values)
@@ -132,7 +168,12 @@ def _counts(
     if empty := int(np.isnan(seen[keep]).sum()):
         notes.append(f"Took the {empty:,} rows without a count as unobserved.")
     data = Counts(
-        counts, tuple(edges), exposure=extras.get(flags.exposure), groups=labels, unit=flags.unit, names=list(axes)
+        counts,
+        tuple(edges),
+        exposure=extras.get(flags.exposure),
+        groups=labels,
+        unit=flags.unit,
+        names=list(axes),
     )
     return data, {name: extras[name] for name in flags.covariate}
 
@@ -146,7 +187,9 @@ def _edges(axis: Axis, x: np.ndarray, timed: bool) -> np.ndarray:
         clock = axis.decode(x, clock=True)
         months, days = clock.astype("M8[M]"), clock.astype("M8[D]")
         step = int(np.gcd.reduce(np.diff(months).astype(int)))
-        same_day = np.ptp((days - months).astype(int)) == 0 or ((days + 1).astype("M8[M]") > months).all()
+        same_day = (
+            np.ptp((days - months).astype(int)) == 0 or ((days + 1).astype("M8[M]") > months).all()
+        )
         if step and same_day and gaps.min() > axis.length("27 days"):
             return axis.steps(x[0], x[-1] + axis.length("1 hour"), f"{step} months", align=False)
         if (clock == days).all():
@@ -158,5 +201,7 @@ def _edges(axis: Axis, x: np.ndarray, timed: bool) -> np.ndarray:
         width = np.ptp(x) / multiples.sum()
         return x[0] + width * (np.arange(multiples.sum() + 2) - (0 if timed else 0.5))
     if not timed:
-        raise ValueError(f"With --count, the values of {axis.name!r} must be the centres of equal bins.")
+        raise ValueError(
+            f"With --count, the values of {axis.name!r} must be the centres of equal bins."
+        )
     return np.r_[x, x[-1] + gaps[-1]]

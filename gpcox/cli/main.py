@@ -25,7 +25,12 @@ def main() -> None:
 
 @main.command()
 @click.argument("file", type=_FILE)
-@click.option("--out", required=True, type=click.Path(file_okay=False, path_type=Path), help="Folder for the results.")
+@click.option(
+    "--out",
+    required=True,
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Folder for the results.",
+)
 @click.option("--time", metavar="COL", help="Column of dates or numbers. Found if only one fits.")
 @click.option("--x", metavar="COL", help="Column of x or longitude, for a map.")
 @click.option("--y", metavar="COL", help="Column of y or latitude.")
@@ -34,22 +39,36 @@ def main() -> None:
 @click.option("--covariate", metavar="COL", multiple=True, help="With --count. May be repeated.")
 @click.option("--group", metavar="COL", help="Column of group labels.")
 @click.option("--window", nargs=2, metavar="START END", help="The time that was watched.")
-@click.option("--box", nargs=4, type=float, metavar="X0 X1 Y0 Y1", help="The area that was watched.")
+@click.option(
+    "--box", nargs=4, type=float, metavar="X0 X1 Y0 Y1", help="The area that was watched."
+)
 @click.option("--region", type=_FILE, help="The area that was watched, as GeoJSON.")
 @click.option("--crop", is_flag=True, help="Leave out rows outside the window.")
 @click.option("--bins", metavar="N|DURATION", help="Bins of rate.csv, as in 200 or '1 month'.")
 @click.option("--season", metavar="PERIOD", multiple=True, help="As in '1 year'. May be repeated.")
 @click.option("--drift", is_flag=True, help="Let the seasons change shape.")
-@click.option("--kernel", type=click.Choice(_KERNELS, case_sensitive=False), help="Smoothness of the rate.")
-@click.option("--likelihood", type=click.Choice(["poisson", "negative-binomial"]), default="poisson")
+@click.option(
+    "--kernel", type=click.Choice(_KERNELS, case_sensitive=False), help="Smoothness of the rate."
+)
+@click.option(
+    "--likelihood", type=click.Choice(["poisson", "negative-binomial"]), default="poisson"
+)
 @click.option("--method", type=click.Choice(["mgvi", "nuts", "joint-mgvi", "map"]), default="mgvi")
-@click.option("--draws", type=click.IntRange(1), help="Posterior draws: 1000, or fewer on a large grid.")
+@click.option(
+    "--draws", type=click.IntRange(1), help="Posterior draws: 1000, or fewer on a large grid."
+)
 @click.option("--seed", type=click.IntRange(0), default=0)
 @click.option("--forecast", metavar="HORIZON", help="How far to forecast, as in '13 weeks'.")
-@click.option("--split", metavar="TIME", help="Compare the rates before and after. Default: halfway.")
+@click.option(
+    "--split", metavar="TIME", help="Compare the rates before and after. Default: halfway."
+)
 @click.option("--unit", help="Unit of time for the rate, as in 'day'.")
-@click.option("--lonlat/--planar", default=None, help="Whether x and y are degrees. Default: by their names.")
-@click.option("--missing", type=click.Choice(["zero", "unobserved"]), help="What a bin without a row is.")
+@click.option(
+    "--lonlat/--planar", default=None, help="Whether x and y are degrees. Default: by their names."
+)
+@click.option(
+    "--missing", type=click.Choice(["zero", "unobserved"]), help="What a bin without a row is."
+)
 @click.option("--timezone", metavar="ZONE", help="As in 'America/New_York'.")
 @click.option("--day-first/--month-first", default=None, help="How to read 01/02/2020.")
 @click.option("--date-format", metavar="FORMAT", help="A strptime format, as in '%d/%m/%y'.")
@@ -76,14 +95,35 @@ def fit(**options: Any) -> None:
 def _check(flags: SimpleNamespace) -> None:
     space = flags.box or flags.region or flags.lonlat
     rules = [
-        (bool(flags.x) != bool(flags.y) or (flags.x and flags.x == flags.y), "A map needs two columns, --x and --y."),
+        (
+            bool(flags.x) != bool(flags.y) or (flags.x and flags.x == flags.y),
+            "A map needs two columns, --x and --y.",
+        ),
         (space and not flags.x, "--box, --region and --lonlat need --x and --y."),
         (flags.box and flags.region, "Give --box or --region, not both."),
-        (not flags.count and (flags.exposure or flags.covariate or flags.missing), "--exposure, --covariate and --missing need --count."),
-        (flags.count and (flags.bins or space), "With --count the rows are the bins, so --bins, --box, --region and --lonlat do not apply."),
-        (flags.x and not flags.time and (flags.window or flags.season or flags.forecast or flags.split), "--window, --season, --forecast and --split need --time. For an area, use --box."),
-        (flags.covariate and flags.forecast, "--forecast cannot know future covariates. Add future rows with an empty count instead."),
-        (flags.file.resolve() in (flags.out.resolve() / name for name in ("rate.csv", "forecast.csv")), "The results would overwrite FILE. Choose another --out."),
+        (
+            not flags.count and (flags.exposure or flags.covariate or flags.missing),
+            "--exposure, --covariate and --missing need --count.",
+        ),
+        (
+            flags.count and (flags.bins or space),
+            "With --count the rows are the bins, so --bins, --box, --region and --lonlat do not apply.",
+        ),
+        (
+            flags.x
+            and not flags.time
+            and (flags.window or flags.season or flags.forecast or flags.split),
+            "--window, --season, --forecast and --split need --time. For an area, use --box.",
+        ),
+        (
+            flags.covariate and flags.forecast,
+            "--forecast cannot know future covariates. Add future rows with an empty count instead.",
+        ),
+        (
+            flags.file.resolve()
+            in (flags.out.resolve() / name for name in ("rate.csv", "forecast.csv")),
+            "The results would overwrite FILE. Choose another --out.",
+        ),
     ]
     for broken, message in rules:
         if broken:

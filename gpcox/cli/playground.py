@@ -38,7 +38,10 @@ class Playground:
         self.button = Button(figure.add_axes((0.02, 0.1, 0.19, 0.08)), "maximise likelihood")
         self.sliders = {}
         for row, (name, limits) in enumerate(SLIDERS.items()):
-            track, (low, high, value) = figure.add_axes((0.34, 0.16 - 0.05 * row, 0.55, 0.04)), limits
+            track, (low, high, value) = (
+                figure.add_axes((0.34, 0.16 - 0.05 * row, 0.55, 0.04)),
+                limits,
+            )
             self.sliders[name] = Slider(track, name, low, high, valinit=value, valfmt="%.2f")
             self.sliders[name].on_changed(self.redraw)
         self.mode.on_clicked(self.redraw)
@@ -81,7 +84,9 @@ class Playground:
             mean, sd = model.predict(x)
             self.ax.plot(x, mean, color=BLUE)
             for width in (1, 2):
-                self.ax.fill_between(x, mean - width * sd, mean + width * sd, color=BLUE, alpha=0.2, lw=0)
+                self.ax.fill_between(
+                    x, mean - width * sd, mean + width * sd, color=BLUE, alpha=0.2, lw=0
+                )
             self.ax.set(ylim=(-4, 4), ylabel="value")
         self.ax.plot(*self._shown().T, "o", color=INK, clip_on=False)
         self.sliders["noise"].ax.set_visible(not self._events)

@@ -41,7 +41,9 @@ def findings(fit: Posterior, split: Any) -> list[str]:
     return lines
 
 
-def _figures(fit: Posterior, checks: Any, future: Any) -> dict[str, tuple[str, Callable[[Any], Any]]]:
+def _figures(
+    fit: Posterior, checks: Any, future: Any
+) -> dict[str, tuple[str, Callable[[Any], Any]]]:
     """By file name, a caption and what to draw on the figure's axes."""
     figures: dict[str, Any] = {}
     if fit.data.frame.time is not None:
@@ -59,7 +61,10 @@ def _figures(fit: Posterior, checks: Any, future: Any) -> dict[str, tuple[str, C
         end = fit.data.window.bounds[index][1]
         window[index] = tuple(fit.data.frame.axes[index].decode([end - 2 * period, end]))
         shown = window[0] if len(window) == 1 else window
-        figures[name] = ("A season", lambda ax, n=name, w=shown: plots.component(fit, n, ax, window=w))
+        figures[name] = (
+            "A season",
+            lambda ax, n=name, w=shown: plots.component(fit, n, ax, window=w),
+        )
     figures["checks"] = ("Checks of the model", lambda f: plots.checks(fit, f, checks))
     return figures
 
@@ -75,7 +80,9 @@ def _to_csv(table: Any, path: Path) -> None:
     table.rename(columns=defuse).to_csv(path, index=False, float_format="%.10g")
 
 
-def write(fit: Posterior, out: Path, source: str, notes: list[str], split: Any, horizon: Any) -> str:
+def write(
+    fit: Posterior, out: Path, source: str, notes: list[str], split: Any, horizon: Any
+) -> str:
     """Fill the folder `out`, and return a summary for the terminal."""
     checks, answers = fit.check(), findings(fit, split)
     future = None if horizon is None else fit.forecast(horizon)
@@ -90,19 +97,33 @@ def write(fit: Posterior, out: Path, source: str, notes: list[str], split: Any, 
             _to_csv(future.to_frame(), draft / "forecast.csv")
         fit.save(draft / "posterior.nc")
         for stem, (caption, draw) in _figures(fit, checks, future).items():
-            tall = stem in ("checks", "map", "uncertainty") or (stem[:5] == "group" and len(fit.grid.shape) > 1)
+            tall = stem in ("checks", "map", "uncertainty") or (
+                stem[:5] == "group" and len(fit.grid.shape) > 1
+            )
             figure = Figure(figsize=(9, 6.2 if tall else 4), layout="constrained")
             draw(figure if stem == "checks" else figure.subplots())
             figure.savefig(draft / f"{stem}.png", dpi=130, bbox_inches="tight")
-            images.append((caption, base64.b64encode((draft / f"{stem}.png").read_bytes()).decode()))
-        template = jinja2.Template(Path(__file__).with_name("report.html").read_text("utf-8"), autoescape=True)
+            images.append(
+                (caption, base64.b64encode((draft / f"{stem}.png").read_bytes()).decode())
+            )
+        template = jinja2.Template(
+            Path(__file__).with_name("report.html").read_text("utf-8"), autoescape=True
+        )
         parameters = fit.summary().map(significant)
         page = template.render(
-            fit=fit, source=source, notes=notes, checks=checks, answers=answers, images=images, parameters=parameters
+            fit=fit,
+            source=source,
+            notes=notes,
+            checks=checks,
+            answers=answers,
+            images=images,
+            parameters=parameters,
         )
         (draft / "report.html").write_text(page, "utf-8")
         _publish(draft, out)
-    return "\n".join([*answers, repr(fit.diagnostics), repr(checks), f"Wrote {out / 'report.html'}"])
+    return "\n".join(
+        [*answers, repr(fit.diagnostics), repr(checks), f"Wrote {out / 'report.html'}"]
+    )
 
 
 def _publish(draft: Path, out: Path) -> None:

@@ -36,12 +36,16 @@ class Table:
             file = pq.ParquetFile(path)
             self.names = file.schema_arrow.names
             first = next(file.iter_batches(SAMPLE), file.schema_arrow.empty_table())
-            self.sample = first.to_pandas(ignore_metadata=True).set_axis(range(len(self.names)), axis=1)
+            self.sample = first.to_pandas(ignore_metadata=True).set_axis(
+                range(len(self.names)), axis=1
+            )
             return
         with self._open() as stream:
             lines = list(itertools.islice(stream, SAMPLE))
         self.delimiter, self._start, self.names = _layout(lines, [_key(name) for name in wanted])
-        above = sum(bool(line.strip(_DELIMITERS + " \n")) for line in lines[: max(self._start - 1, 0)])
+        above = sum(
+            bool(line.strip(_DELIMITERS + " \n")) for line in lines[: max(self._start - 1, 0)]
+        )
         if above:
             self.notes.append(f"Skipped {above} title or comment line(s) above the header.")
         self.sample = next(self._chunks(SAMPLE))
@@ -56,10 +60,19 @@ class Table:
             for _ in range(self._start):
                 stream.readline()
             # A spare column shows up rows that have more cells than the header.
-            options = {"dtype": str, "na_filter": False, "skip_blank_lines": False, "skipinitialspace": True}
-            for chunk in pd.read_csv(stream, sep=self.delimiter, names=range(width + 1), chunksize=size, **options):
+            options = {
+                "dtype": str,
+                "na_filter": False,
+                "skip_blank_lines": False,
+                "skipinitialspace": True,
+            }
+            for chunk in pd.read_csv(
+                stream, sep=self.delimiter, names=range(width + 1), chunksize=size, **options
+            ):
                 if not isinstance(chunk.index, pd.RangeIndex):
-                    raise ValueError(f"Row {self._start + 1} has more cells than the header has names.")
+                    raise ValueError(
+                        f"Row {self._start + 1} has more cells than the header has names."
+                    )
                 chunk.index += self._start + 1
                 chunk = chunk.apply(lambda column: column.str.strip())
                 comment = chunk[0].str.startswith("#") & (chunk.iloc[:, 1:] == "").all(axis=1)
@@ -77,7 +90,9 @@ class Table:
         found = exact or [i for i, own in enumerate(self.names) if _key(own) == _key(name)]
         if len(found) != 1:
             problem = "several columns" if found else "no column"
-            raise ValueError(f"{self.path.name} has {problem} {name!r}. Its columns are {self.names}.")
+            raise ValueError(
+                f"{self.path.name} has {problem} {name!r}. Its columns are {self.names}."
+            )
         return found[0]
 
     def read(self, names: Sequence[str]) -> dict[str, pd.Series]:
@@ -103,7 +118,9 @@ def _layout(lines: list[str], wanted: list[str]) -> tuple[str, int, list[str]]:
     for delimiter in _DELIMITERS + _NONE:
         rows = [[cell.strip() for cell in _split(line, delimiter)] for line in lines]
         filled = [i for i, row in enumerate(rows) if any(row)]
-        valued = [i for i in filled if any(map(_VALUE.fullmatch, rows[i])) and rows[i][0][:1] != "#"]
+        valued = [
+            i for i in filled if any(map(_VALUE.fullmatch, rows[i])) and rows[i][0][:1] != "#"
+        ]
         if not valued:
             continue
         width = sorted(len(rows[i]) for i in valued)[len(valued) // 2]
@@ -111,8 +128,11 @@ def _layout(lines: list[str], wanted: list[str]) -> tuple[str, int, list[str]]:
         named = [i for i in filled if wanted and set(wanted) <= set(map(_key, rows[i]))]
         # Otherwise the header is the row of words that the values follow.
         wordy = [
-            i for i, after in itertools.pairwise(filled)
-            if i not in valued and after in valued and sum(map(bool, rows[i])) >= max(most - 1, min(most, 2))
+            i
+            for i, after in itertools.pairwise(filled)
+            if i not in valued
+            and after in valued
+            and sum(map(bool, rows[i])) >= max(most - 1, min(most, 2))
         ]
         if named or wordy:
             header = (named or wordy)[0]

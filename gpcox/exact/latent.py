@@ -24,7 +24,9 @@ class LatentModel:
     def __init__(self, y: Any, dims: int = 2, kernel: Any = SquaredExponential) -> None:
         y = np.array(y, float)
         if y.ndim != 2 or not np.isfinite(y).all() or not 0 < dims <= min(y.shape[1], len(y) - 1):
-            raise ValueError(f"y, of shape {y.shape}, must be a finite table larger than dims={dims}.")
+            raise ValueError(
+                f"y, of shape {y.shape}, must be a finite table larger than dims={dims}."
+            )
         if len(y) > algebra.MAX_POINTS or not y.std(axis=0).any():
             raise ValueError(f"y must vary, and have at most {algebra.MAX_POINTS:,} rows.")
         y -= y.mean(axis=0)

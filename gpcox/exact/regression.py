@@ -48,19 +48,32 @@ class Regression:
 
     @in_float64
     def __init__(
-        self, kernel: Kernel, x: Any, y: Any, noise: Any = None, *, mean: float = 0.0, derivative: Any = None
+        self,
+        kernel: Kernel,
+        x: Any,
+        y: Any,
+        noise: Any = None,
+        *,
+        mean: float = 0.0,
+        derivative: Any = None,
     ) -> None:
         self._sites, self.y, self.mean = Sites.of(x, derivative), np.array(y, float), mean
         self._arguments = (kernel, noise)
         size = len(self._sites.x)
         if self.y.shape != (size,) or not np.isfinite(self.y).all():
-            raise ValueError(f"y, of shape {self.y.shape}, must hold one finite number for each of {size} inputs.")
+            raise ValueError(
+                f"y, of shape {self.y.shape}, must hold one finite number for each of {size} inputs."
+            )
         if size > algebra.MAX_POINTS:
-            raise ValueError(f"{size:,} points are over the limit of {algebra.MAX_POINTS:,}. Thin them.")
+            raise ValueError(
+                f"{size:,} points are over the limit of {algebra.MAX_POINTS:,}. Thin them."
+            )
         self._centred = (self.y - self._prior_mean(self._sites))[:, None]
         self._resolve(kernel, noise)
         if self._sites.directions is not None:
-            algebra.require_smooth(bind(self._kernel, self._table.values(np.zeros(len(self._table.priors)))))
+            algebra.require_smooth(
+                bind(self._kernel, self._table.values(np.zeros(len(self._table.priors))))
+            )
 
     def _resolve(self, kernel: Kernel, noise: Any) -> None:
         x = self._sites.x
@@ -73,7 +86,9 @@ class Regression:
         elif not isinstance(noise, dist.Distribution):
             noise = np.asarray(noise, float)
             if noise.shape not in ((), (len(x),)) or not (np.isfinite(noise) & (noise >= 0)).all():
-                raise ValueError(f"noise={noise!r:.60} must be 0 or more, for all points or for each.")
+                raise ValueError(
+                    f"noise={noise!r:.60} must be 0 or more, for all points or for each."
+                )
         self._noise = self._table.add("noise", noise)
 
     def _prior_mean(self, sites: Sites) -> Array:
@@ -101,11 +116,20 @@ class Regression:
             return value, -np.asarray(_gradient(model, t, sites, weights)) / size
 
         # The likelihood has local maxima. Where it is cheap, climb from the best of many starts.
-        starts = [np.zeros(len(priors)), *self._table.draw(np.random.default_rng(0), 30 * (size <= 1000))]
+        starts = [
+            np.zeros(len(priors)),
+            *self._table.draw(np.random.default_rng(0), 30 * (size <= 1000)),
+        ]
         if starts[1:]:
             starts = [starts[0], *sorted(starts[1:], key=lambda t: objective(t, False))[:2]]
-        bounds = [(-12 / prior.spread, 12 / prior.spread) if any(prior.bounded) else (None, None) for prior in priors]
-        climbs = [scipy.optimize.minimize(objective, t, jac=True, bounds=bounds, method="L-BFGS-B") for t in starts]
+        bounds = [
+            (-12 / prior.spread, 12 / prior.spread) if any(prior.bounded) else (None, None)
+            for prior in priors
+        ]
+        climbs = [
+            scipy.optimize.minimize(objective, t, jac=True, bounds=bounds, method="L-BFGS-B")
+            for t in starts
+        ]
         return self._table.values(min(climbs, key=lambda climb: climb.fun).x)
 
     @in_float64
@@ -156,10 +180,14 @@ class Regression:
         """The sites, their mean, and the root of the covariance that the data explain."""
         sites = Sites.of(x, derivative)
         if sites.x.shape[1] != self._sites.x.shape[1]:
-            raise ValueError(f"x has {sites.x.shape[1]} columns, and the data {self._sites.x.shape[1]}.")
+            raise ValueError(
+                f"x has {sites.x.shape[1]} columns, and the data {self._sites.x.shape[1]}."
+            )
         if sites.directions is not None:
             algebra.require_smooth(self.kernel)
-        cross = np.column_stack([self._centred, algebra.covariance(self.kernel, self._sites, sites)])
+        cross = np.column_stack(
+            [self._centred, algebra.covariance(self.kernel, self._sites, sites)]
+        )
         white = scipy.linalg.solve_triangular(self._lower, cross, lower=True)
         return sites, self._prior_mean(sites) + white[:, 0] @ white[:, 1:], white[:, 1:]
 
@@ -167,7 +195,9 @@ class Regression:
     def predict(self, x: Any, derivative: Any = None) -> tuple[np.ndarray, np.ndarray]:
         """The mean and sd of the function, without the noise, or of its slope along an axis."""
         sites, mean, explained = self._condition(x, derivative)
-        blocks = (jax.tree.map(lambda a, i=i: a[i : i + 256], sites) for i in range(0, len(mean), 256))
+        blocks = (
+            jax.tree.map(lambda a, i=i: a[i : i + 256], sites) for i in range(0, len(mean), 256)
+        )
         prior = np.concatenate([np.diag(algebra.covariance(self.kernel, b, b)) for b in blocks])
         return mean, np.sqrt(np.maximum(prior - (explained**2).sum(axis=0), 0))
 
@@ -191,7 +221,9 @@ class Regression:
         kernel, noise = bind((self._kernel, self._noise), self._table.sample())
         matrix = _noisy(kernel, noise, jax.tree.map(jnp.asarray, self._sites))
         matrix += jnp.diag(100 * jnp.finfo(matrix.dtype).eps * jnp.diag(matrix))
-        law = dist.MultivariateNormal(self._prior_mean(self._sites), scale_tril=jnp.linalg.cholesky(matrix))
+        law = dist.MultivariateNormal(
+            self._prior_mean(self._sites), scale_tril=jnp.linalg.cholesky(matrix)
+        )
         numpyro.sample("y", law, obs=self.y if numpyro.get_mask() is not False else None)
 
     @in_float64
@@ -207,8 +239,17 @@ class Regression:
         for width, name in ((1, "68%"), (1.96, "95%")):
             look = {"color": style.BLUE, "alpha": 0.3 / width, "lw": 0}
             ax.fill_between(x, mean - width * sd, mean + width * sd, label=name, **look)
-        values = slice(None) if self._sites.directions is None else self._sites.directions[:, 0] == 0
-        ax.plot(seen[values], self.y[values], ".", color=style.INK, ms=8 if len(seen) < 100 else 2, label="data")
+        values = (
+            slice(None) if self._sites.directions is None else self._sites.directions[:, 0] == 0
+        )
+        ax.plot(
+            seen[values],
+            self.y[values],
+            ".",
+            color=style.INK,
+            ms=8 if len(seen) < 100 else 2,
+            label="data",
+        )
         style.legend(ax)
         return ax
 

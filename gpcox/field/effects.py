@@ -49,7 +49,9 @@ class Effect(Module):
         xp, soft = namespace(offset), 0.05 * self.sd
         raw = value = self.loc + offset
         slope = 0.0
-        for bounded, bound, sign in zip(self.prior.bounded, (self.prior.low, self.prior.high), (1, -1)):
+        for bounded, bound, sign in zip(
+            self.prior.bounded, (self.prior.low, self.prior.high), (1, -1)
+        ):
             if bounded:
                 depth = sign * (value - bound) / soft
                 value = bound + sign * soft * (xp.logaddexp(0.0, depth) + 1e-9)

@@ -82,7 +82,9 @@ class Specification:
         grain = self.grain
         if grain is None:
             ndim, shape = len(self.data.cuts), self.grid([1] * len(self.data.cuts)).shape
-            least = 0 if self.events is None else 1500 if ndim > 1 or len(self.events) > 3000 else 400
+            least = (
+                0 if self.events is None else 1500 if ndim > 1 or len(self.events) > 3000 else 400
+            )
             if least and ndim == 1 and self.seasonal:
                 least = max(least, min(int(np.nansum(self.data.counts)) // 4, 30_000))
             grain = (math.ceil((least / math.prod(shape)) ** (1 / ndim)) or 1,) * ndim
@@ -102,7 +104,8 @@ class Specification:
     def resolution(self, grid: Grid, values: Values) -> list[float]:
         """Per axis, the number of cells over which the fastest term changes."""
         return [
-            min((term.half_width(values, axis, grid) for term in self.terms), default=math.inf) / step
+            min((term.half_width(values, axis, grid) for term in self.terms), default=math.inf)
+            / step
             for axis, step in enumerate(grid.spacing)
         ]
 
@@ -189,7 +192,9 @@ class Specification:
 
     def _effects(self, grid: Grid) -> tuple[Effect, ...]:
         data, intercept = self.data, self.coefficients["intercept"]
-        level = math.log((data.counts[data.observed].sum() + 0.5) / data.effort[data.observed].sum())
+        level = math.log(
+            (data.counts[data.observed].sum() + 0.5) / data.effort[data.observed].sum()
+        )
         prior = dist.Normal(level, 2.0) if intercept is None else intercept
         effects = [Effect.of("intercept", prior, np.ones((1, 1)), 0.0, True)]
         for name, covariate in self.covariates.items():

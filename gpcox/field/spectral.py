@@ -154,7 +154,7 @@ class Torus(Basis):
         tiles = np.full((len(x), ndim), np.inf)  # infinite on the axes where a point is inside
         trust = np.ones(len(x))
         for i, (axis, ring) in enumerate(self._active):
-            nodes[:, i] = ((x if isinstance(ring, Padded) else clock)[:, axis] - ring.first)
+            nodes[:, i] = (x if isinstance(ring, Padded) else clock)[:, axis] - ring.first
             nodes[:, i] /= ring.spacing
             if isinstance(ring, Padded):
                 margin = (ring.size - ring.used) // 2

@@ -39,7 +39,9 @@ class Term:
 
     def share(self, values: Values, ndim: int) -> Array:
         """This term's part (samples, 1) of the variance."""
-        own, whole = (along(k, values, 0, ndim, np.zeros(1)) for k in (self.kernel, self.whole or self.kernel))
+        own, whole = (
+            along(k, values, 0, ndim, np.zeros(1)) for k in (self.kernel, self.whole or self.kernel)
+        )
         return own / whole
 
     def wrap_error(self, values: Values, axis: int, grid: Grid, gaps: Array) -> Array:
@@ -60,11 +62,15 @@ class Term:
         periods = [k.far(axis) for k in self.kernel.leaves() if isinstance(k, Periodic)]
         return min([width, *(period / 8 for period in periods if isinstance(period, float))])
 
-    def stride_error(self, values: Values, axis: int, grid: Grid, stride: int, events: float) -> float:
+    def stride_error(
+        self, values: Values, axis: int, grid: Grid, stride: int, events: float
+    ) -> float:
         """The harm, 1 being the most allowed, of interpolating between every `stride`-th cell."""
         ndim, step = len(grid.shape), stride * grid.spacing[axis]
         half, whole = self.correlation(values, axis, ndim, np.array([step / 2, step])).T
-        missed = (1.5 + whole / 2 - 2 * half) * along(self.kernel, values, axis, ndim, np.zeros(1))[:, 0]
+        missed = (1.5 + whole / 2 - 2 * half) * along(self.kernel, values, axis, ndim, np.zeros(1))[
+            :, 0
+        ]
         per_node = events * stride**ndim / math.prod(grid.shape)
         blur = ndim * (1 - whole) * self.share(values, ndim)[:, 0]
         return float(max(np.median(blur) / 0.016, np.quantile(missed, 0.8) * per_node / 0.02))
@@ -83,7 +89,9 @@ def _envelope(leaf: Leaf) -> Kernel:
     return leaf.replace(rho=abs(leaf.rho)) if isinstance(leaf, AR1) else leaf
 
 
-def split(kernel: Kernel, bounds: Sequence[tuple[float, float]], grouped: bool = False) -> list[Term]:
+def split(
+    kernel: Kernel, bounds: Sequence[tuple[float, float]], grouped: bool = False
+) -> list[Term]:
     """The terms of a resolved kernel. What cannot go on the grid is refused by name."""
     terms, axes = [], range(len(bounds))
     for part in kernel.summands():
@@ -108,12 +116,16 @@ def split(kernel: Kernel, bounds: Sequence[tuple[float, float]], grouped: bool =
 
 def together(terms: Sequence[Term], ndim: int) -> list[Term]:
     """The terms of one model, each aware of the others that vary."""
-    varying = [t.kernel for t in terms if any(t.kernel.far(a) not in (None, FLAT) for a in range(ndim))]
+    varying = [
+        t.kernel for t in terms if any(t.kernel.far(a) not in (None, FLAT) for a in range(ndim))
+    ]
     return [dataclasses.replace(term, whole=Sum(tuple(varying))) for term in terms]
 
 
 def _factors(kernel: Kernel) -> list[Kernel]:
-    return [f for p in kernel.parts for f in _factors(p)] if isinstance(kernel, Product) else [kernel]
+    return (
+        [f for p in kernel.parts for f in _factors(p)] if isinstance(kernel, Product) else [kernel]
+    )
 
 
 def _trends(kernel: Kernel, bounds: Sequence[tuple[float, float]]) -> list[Any]:
@@ -151,8 +163,13 @@ class Site:
         copies, grid = self.groups if term.grouped else 1, self.grid
         if term.trend is not None:
             kind, axis, origin = term.trend
-            return kind(copies, origin, abs(grid.centres(axis) - origin) if kind is Walk
-                        else grid.centres(axis) - origin, axis, len(grid.shape))
+            return kind(
+                copies,
+                origin,
+                abs(grid.centres(axis) - origin) if kind is Walk else grid.centres(axis) - origin,
+                axis,
+                len(grid.shape),
+            )
         axes = range(len(grid.shape))
         fine = Torus(copies, tuple(self._ring(term, values, axis, False) for axis in axes))
         if fine.size < 8192 or self.padding is not None:
@@ -177,7 +194,9 @@ class Site:
             gaps = cells * step * 2 ** np.arange(-6, 10, 1 / 3)
             # Padding for a long tail of length scales is cheap only in one dimension.
             level = 0.9 if len(grid.shape) == 1 else 0.75
-            enough = np.quantile(term.wrap_error(values, axis, grid, gaps), level, axis=0) < TOLERANCE
+            enough = (
+                np.quantile(term.wrap_error(values, axis, grid, gaps), level, axis=0) < TOLERANCE
+            )
             gap = gaps[enough.argmax() if enough.any() else -1]
         else:
             gap = 2 * self.padding[axis]
@@ -193,9 +212,23 @@ class Site:
         starts = np.flatnonzero(np.diff(np.rint(nodes), prepend=-2) != 1)
         slip = abs(nodes - np.rint(nodes)).max() * period / size
         whole = abs(size * self.grid.spacing[axis] / period - 1) < 2e-4
-        if whole and 3 < size < len(clock) and len(starts) <= 16 and slip < 0.15 * term.half_width(values, axis, self.grid):
-            runs = zip((np.rint(nodes[starts]) % size).astype(int).tolist(), np.diff([*starts, len(clock)]).tolist())
-            return Tiled(clock[0], period / size, self._response(axis, size, period / size), size, tuple(runs))
+        if (
+            whole
+            and 3 < size < len(clock)
+            and len(starts) <= 16
+            and slip < 0.15 * term.half_width(values, axis, self.grid)
+        ):
+            runs = zip(
+                (np.rint(nodes[starts]) % size).astype(int).tolist(),
+                np.diff([*starts, len(clock)]).tolist(),
+            )
+            return Tiled(
+                clock[0],
+                period / size,
+                self._response(axis, size, period / size),
+                size,
+                tuple(runs),
+            )
         size = self._cycle_size(term, values, axis)
         left, share = np.divmod((clock - clock[0]) / period * size, 1)
         response = self._response(axis, size, period / size)
@@ -203,8 +236,16 @@ class Site:
 
     def _cycle_size(self, term: Term, values: Values, axis: int) -> int:
         alone = sum(term.kernel.far(i) != FLAT for i in range(len(self.grid.shape))) == 1
-        rough = not all(getattr(leaf, "smooth", True) for leaf in term.kernel.leaves() if isinstance(leaf, Periodic))
-        nodes = (64 if rough else 16 if alone else 12) * term.kernel.far(axis) / term.half_width(values, axis, self.grid)
+        rough = not all(
+            getattr(leaf, "smooth", True)
+            for leaf in term.kernel.leaves()
+            if isinstance(leaf, Periodic)
+        )
+        nodes = (
+            (64 if rough else 16 if alone else 12)
+            * term.kernel.far(axis)
+            / term.half_width(values, axis, self.grid)
+        )
         return int(np.clip(2 ** math.ceil(math.log2(nodes)), 256 if alone else 32, 4096))
 
     def _response(self, axis: int, size: int, spacing: float) -> Array:
@@ -229,5 +270,7 @@ class Site:
             strided = isinstance(ring, Padded) and ring.stride > 1
             if strided and term.stride_error(values, axis, self.grid, ring.stride, self.events) > 1:
                 return False
-        typical, high = np.quantile(self.wrap_error(term, basis, values), [0.5, 0.9 if len(self.grid.shape) == 1 else 0.7])
+        typical, high = np.quantile(
+            self.wrap_error(term, basis, values), [0.5, 0.9 if len(self.grid.shape) == 1 else 0.7]
+        )
         return self.padding is not None or bool(typical < TOLERANCE and high < 0.05)

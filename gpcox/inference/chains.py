@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math, os
+import math
 from typing import Any
 
 import jax
@@ -32,7 +32,9 @@ class Chains:
         self.whitening = Whitening.of(fit)
         self.size, self.length, self.most, self.gradients = 0.4, 2.0, 1024, 0
         candidates = np.flatnonzero(fit.local.weights > 0)
-        self.watched = devices.put(rng.choice(candidates if len(candidates) else [0], 48).astype(np.int32))
+        self.watched = devices.put(
+            rng.choice(candidates if len(candidates) else [0], 48).astype(np.int32)
+        )
         u = 0.7 * rng.standard_normal((count, len(fit.t)))
         z = self.whitening.whiten(fit.residuals(rng, count))
         spectra = tuple(np.zeros((count, *np.shape(s))) for s in fit.local.spectra)
@@ -96,7 +98,6 @@ class Chains:
                 self._rescue(stuck, rate)
                 traces.append(self.trace())
                 report(f"warm-up step {done}")
-                if os.environ.get("DBG"): print(block, round(rate,2), round(self.size,3), self.length, self.most, self.problem.size, traces[-1].mean(0)[:free].round(2), traces[-1].std(0)[:free].round(2), flush=True)
             trace = np.array(traces[span // 3 if block == 0 else 0 :])
             mean, variance = trace.mean((0, 1)), trace.var((0, 1)) + 1e-300
             lag = 1 - (np.diff(trace, axis=0) ** 2).mean((0, 1)) / (2 * variance)
@@ -119,7 +120,9 @@ class Chains:
         if lost.all():
             self._evaluate(*(q / 2 for q in devices.get(self.state.position)))
         elif lost.any():
-            source = np.where(lost, self.rng.choice(np.flatnonzero(~lost), self.count), range(self.count))
+            source = np.where(
+                lost, self.rng.choice(np.flatnonzero(~lost), self.count), range(self.count)
+            )
             self.state = jax.tree.map(lambda leaf: leaf[source], devices.get(self.state))
             stuck[lost] = 0
 
@@ -164,7 +167,12 @@ def sample(
             report(f"exact draw {len(kept) * count}")
         trace = np.stack([entry[0][:count] for entry in kept], axis=1)
         facts, precise = _precision(trace, free, draws)
-        if nuts or precise or 2 * chains.gradients * size > BUDGET or thin * length * count > 12 * max(draws, 256):
+        if (
+            nuts
+            or precise
+            or 2 * chains.gradients * size > BUDGET
+            or thin * length * count > 12 * max(draws, 256)
+        ):
             break
         chains.retune(np.mean([entry[-1]["acceptance_rate"] for entry in kept[length // 2 :]]), 0.7)
         chains.rewhiten(trace[..., :free])
@@ -177,7 +185,9 @@ def sample(
     else:
         # Spread the picks evenly from typical draws to extreme ones, to get the tails' share right.
         ranked = np.argsort(_strangeness(trace[..., free:]).ravel())
-        picks = np.sort(ranked[((np.arange(draws) + rng.random()) * len(ranked) / draws).astype(int)])
+        picks = np.sort(
+            ranked[((np.arange(draws) + rng.random()) * len(ranked) / draws).astype(int)]
+        )
     t, latents, spectra, stats = jax.tree.map(
         lambda *steps: np.stack([steps[pick % length][pick // length] for pick in picks]), *kept
     )

@@ -37,7 +37,9 @@ def put(tree: Any, split: bool = False) -> Any:
     """Copy arrays to every device, or `split` their first axis among the devices."""
     # Cast here, since JAX would reuse an array's earlier conversion to another precision.
     kind = jax.dtypes.canonicalize_dtype(float)
-    tree = jax.tree.map(lambda a: np.asarray(a, kind if np.result_type(a).kind == "f" else None).view(), tree)
+    tree = jax.tree.map(
+        lambda a: np.asarray(a, kind if np.result_type(a).kind == "f" else None).view(), tree
+    )
     devices = mesh()
     if devices is None:
         return jax.device_put(tree)

@@ -34,7 +34,11 @@ class MGVI:
     """
 
     def __init__(
-        self, model: Callable[..., Any], num_pairs: int = 8, newton_steps: int = 3, cg_steps: int = 300
+        self,
+        model: Callable[..., Any],
+        num_pairs: int = 8,
+        newton_steps: int = 3,
+        cg_steps: int = 300,
     ) -> None:
         if min(num_pairs, newton_steps, cg_steps) < 1:
             raise ValueError("num_pairs, newton_steps and cg_steps must each be 1 or more.")

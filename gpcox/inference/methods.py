@@ -23,7 +23,9 @@ def mgvi(fit: Gaussian, draws: int, rng: np.random.Generator, report: Report, dt
         return chains.sample(fit, draws, rng, report, False, dtype)
     whitening = Whitening.of(fit)
     shared = fit.put((fit.problem, whitening))
-    fields = jax.tree.map(lambda a: np.empty((draws, *np.shape(a)), dtype), (fit.mean, fit.local.spectra))
+    fields = jax.tree.map(
+        lambda a: np.empty((draws, *np.shape(a)), dtype), (fit.mean, fit.local.spectra)
+    )
     result = Point(np.empty((draws, len(fit.t))), *fields)
     for first in range(0, draws, 2 * fit.batch):
         # A residual and its mirror image: two draws for one solve, and a mean without noise.

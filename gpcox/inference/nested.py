@@ -121,7 +121,9 @@ class Gaussian:
         if not (self.problem.gaussian_suffices and len(variance)):
             return False
         narrow = variance.mean() < 0.25**2 and (variance > 0.4).mean() < 0.01
-        return bool(narrow and (self.reach < 0.16).all() and (np.diag(self.covariance) < 0.2**2).all())
+        return bool(
+            narrow and (self.reach < 0.16).all() and (np.diag(self.covariance) < 0.2**2).all()
+        )
 
     def precision(self) -> Any:
         """The context in which to run the inner loops."""
@@ -155,7 +157,9 @@ class Gaussian:
             yield from (Solution(*parts) for parts in list(zip(*solved))[: len(chunk)])
 
     def noise(self, rng: np.random.Generator) -> tuple[Array, ...]:
-        return tuple(rng.standard_normal(n, np.float32) for n in (self.problem.size, self.problem.bins))
+        return tuple(
+            rng.standard_normal(n, np.float32) for n in (self.problem.size, self.problem.bins)
+        )
 
     @property
     def tolerance(self) -> tuple[float, float]:
@@ -187,7 +191,10 @@ class Gaussian:
 
     def staleness(self) -> float:
         """How far the metric has moved, in logs, since the preconditioner was made."""
-        old, new = (local.weights[:: 1 + self.problem.bins // 9999] for local in (self._factorised, self.local))
+        old, new = (
+            local.weights[:: 1 + self.problem.bins // 9999]
+            for local in (self._factorised, self.local)
+        )
         floor = 0.01 * new.mean() + 1e-300
         change = np.quantile(abs(np.log((new + floor) / (old + floor))), 0.99)
         return float(change + abs(np.log(self.stretch())).max())
@@ -267,7 +274,9 @@ def approximate(
     return state
 
 
-def _update(state: Gaussian, local: Local, pulls: Array, diagonal: Array, probes: Any, solved: Any) -> Array:
+def _update(
+    state: Gaussian, local: Local, pulls: Array, diagonal: Array, probes: Any, solved: Any
+) -> Array:
     """Refresh the variances and the Gaussian of `t`. Return the objective's gradient in `t`."""
     residuals, responses, lift = solved[: len(probes)], solved[len(probes) : -1], solved[-1].x
     # The latents' variances: the preconditioner's diagonal, corrected by how far its solves erred.

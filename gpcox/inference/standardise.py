@@ -70,8 +70,13 @@ def _parameters(d: Any) -> list[tuple[Array, Array]]:
     if isinstance(d, dist.GammaPoisson):
         share = d.mean / (d.mean + d.concentration)
         # The information on the concentration has no closed form. This is its normal limit.
-        return [(jnp.log(d.mean), d.concentration * share), (jnp.log(d.concentration), share**2 / 2)]
-    if isinstance(d, dist.BernoulliProbs | dist.BernoulliLogits | dist.BinomialProbs | dist.BinomialLogits):
+        return [
+            (jnp.log(d.mean), d.concentration * share),
+            (jnp.log(d.concentration), share**2 / 2),
+        ]
+    if isinstance(
+        d, dist.BernoulliProbs | dist.BernoulliLogits | dist.BinomialProbs | dist.BinomialLogits
+    ):
         return [(d.logits, getattr(d, "total_count", 1) * d.probs * (1 - d.probs))]
     raise NotImplementedError
 
@@ -85,7 +90,9 @@ class _Substitute(Messenger):
 
     def process_message(self, msg: Any) -> None:
         name, kind = msg.get("name"), msg["type"]
-        if kind in ("param", "mutable") or (kind == "plate" and msg["args"][1] not in (None, msg["args"][0])):
+        if kind in ("param", "mutable") or (
+            kind == "plate" and msg["args"][1] not in (None, msg["args"][0])
+        ):
             raise ValueError(
                 f"MGVI cannot handle the site {name!r}: it takes no params and no subsampling. "
                 "Give the site a prior, and use all the data."
@@ -149,7 +156,9 @@ class StandardModel:
             d, weight = site["fn"], _weight(site)
             shape = jnp.broadcast_shapes(d.shape(), jnp.shape(site["value"]))
             while isinstance(d, _WRAPPERS):
-                mask = jnp.asarray(d._mask) if isinstance(d, dist.MaskedDistribution) else jnp.ones(())
+                mask = (
+                    jnp.asarray(d._mask) if isinstance(d, dist.MaskedDistribution) else jnp.ones(())
+                )
                 weight, d = weight * mask.reshape(mask.shape + (1,) * d.event_dim), d.base_dist
             try:
                 pairs = _parameters(d)

@@ -78,7 +78,12 @@ def no_u_turn(shared: Any, item: Any) -> tuple[State, dict[str, Array]]:
     )
     update = velocity_verlet(potential, euclidean_kinetic_energy)[1]
     tree = build_tree(
-        update, euclidean_kinetic_energy, origin, jnp.ones(len(q)), size, jax.random.key(seed),
+        update,
+        euclidean_kinetic_energy,
+        origin,
+        jnp.ones(len(q)),
+        size,
+        jax.random.key(seed),
         max_tree_depth=(shared[3], 10),
     )
     state = _evaluate(shared, (tree.z_proposal[:cut], tree.z_proposal[cut:]))

@@ -48,12 +48,16 @@ class Whitening(NamedTuple):
         seen = (1 / diagonal[modes] - 1) / np.maximum(information[modes] - 1, 1e-9)
         freedom = np.clip(1 - seen, 0, 0.99) @ root**2
         spread, root = np.linalg.cholesky(fit.covariance), sharpness[modes, None] * root
-        return cls(fit.t, spread, fit.t, span, gain, sharpness, pull, fit.drift, modes, root, freedom)
+        return cls(
+            fit.t, spread, fit.t, span, gain, sharpness, pull, fit.drift, modes, root, freedom
+        )
 
     def whiten(self, residuals: np.ndarray) -> np.ndarray:
         """The `z` of residuals drawn at the anchor."""
         z = residuals * self.sharpness
-        z[:, self.modes] = scipy.linalg.solve_triangular(self.root, z[:, self.modes].T, check_finite=False).T
+        z[:, self.modes] = scipy.linalg.solve_triangular(
+            self.root, z[:, self.modes].T, check_finite=False
+        ).T
         return z
 
     def place(self, problem: Problem, u: Array, z: Array) -> tuple[Point, Array, Array]:

@@ -196,7 +196,9 @@ def _complete(leaf: Leaf, key: str, value: Any, domain: Domain, fraction: float)
 
     def automatic(axes: Sequence[int]) -> Any:
         if is_length:
-            return dist.LogNormal(math.log(fraction * domain.extent(axes)), 1.2 if len(domain.bounds) == 1 else 1.0)
+            return dist.LogNormal(
+                math.log(fraction * domain.extent(axes)), 1.2 if len(domain.bounds) == 1 else 1.0
+            )
         if key == "scale":
             power = 0.5 if isinstance(leaf, Brownian) else 1.0 if isinstance(leaf, Linear) else 0.0
             return dist.Exponential(domain.extent(axes) ** power / domain.size)

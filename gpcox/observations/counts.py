@@ -134,7 +134,9 @@ class Counts:
             refuse(name, factor, known & ~usable, "It must be finite and not negative.")
             factor[~usable] = 0.0
         unwatched = (self.counts > 0) & (self.effort == 0)
-        refuse("count", self.counts, unwatched, "Its bin has no exposure, or is outside the window.")
+        refuse(
+            "count", self.counts, unwatched, "Its bin has no exposure, or is outside the window."
+        )
 
     def exposed(self, exposure: Any) -> Counts:
         """The same bins and counts with another exposure."""

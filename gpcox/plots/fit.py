@@ -19,9 +19,17 @@ def padded(fit: Answers, ax: Any = None) -> Any:
     basis, latents, spectrum = rings[-1]
     ax, ring, axis = canvas(ax), basis.rings[0], fit.data.frame.axes[0]
     nodes = np.arange(0, ring.size, 1 + ring.size // 2000) - (ring.size - ring.used) // 2
-    values = [basis.nodes(basis.coefficients(latents[c], spectrum[c]))[:, 0, nodes] for c in fit.chunks()]
+    values = [
+        basis.nodes(basis.coefficients(latents[c], spectrum[c]))[:, 0, nodes] for c in fit.chunks()
+    ]
     x = along(ax, axis, ring.first + ring.spacing * nodes)
-    ax.axvspan(*axis.decode(fit.data.window.bounds[0], clock=True), color=GREY, alpha=0.3, lw=0, label="data")
+    ax.axvspan(
+        *axis.decode(fit.data.window.bounds[0], clock=True),
+        color=GREY,
+        alpha=0.3,
+        lw=0,
+        label="data",
+    )
     bands(ax, x, np.concatenate(values))
     ax.set(ylabel="GP, in log rate", xlim=(x[0], x[-1]))
     legend(ax)
@@ -69,7 +77,10 @@ def convergence(fit: Answers, ax: Any = None) -> Any:
     from matplotlib.ticker import MaxNLocator
 
     ax = canvas(ax)
-    for key, name, color in (("field_change", "field", BLUE), ("hyper_change", "hyperparameters", ORANGE)):
+    for key, name, color in (
+        ("field_change", "field", BLUE),
+        ("hyper_change", "hyperparameters", ORANGE),
+    ):
         values = fit.history.get(key, np.zeros(0))
         steps = np.flatnonzero(np.isfinite(values) & (values > 0))
         if len(steps):

@@ -56,14 +56,22 @@ def _survey(
     bounds, frame = fit.data.window.bounds, fit.data.frame
     if len(bounds) not in (2, 3):
         raise ValueError(f"A map needs two or three axes, not {len(bounds)}. Use plots.rate.")
-    edges = [e[np.unique(np.linspace(0, len(e) - 1, SIDE).round().astype(int))] for e in fit.grid.edges[:2]]
+    edges = [
+        e[np.unique(np.linspace(0, len(e) - 1, SIDE).round().astype(int))]
+        for e in fit.grid.edges[:2]
+    ]
     axes = [np.clip((e[1:] + e[:-1]) / 2, *b) for e, b in zip(edges, bounds)]
     if len(bounds) == 3:
         times = fit.lattice()[2]
-        axes.append(times[:: 1 + len(times) // 24] if time is None else frame.axes[2].encode([time]))
+        axes.append(
+            times[:: 1 + len(times) // 24] if time is None else frame.axes[2].encode([time])
+        )
     x, depth = mesh(axes), len(axes[2]) if len(axes) == 3 else 1
     step = depth * max(1, 30_000_000 // (fit.draws * depth * fit.field.shape[0]))
-    blocks = (sample(x[i : i + step]).reshape(fit.draws, -1, depth).mean(2) for i in range(0, len(x), step))
+    blocks = (
+        sample(x[i : i + step]).reshape(fit.draws, -1, depth).mean(2)
+        for i in range(0, len(x), step)
+    )
     values = np.concatenate([summary(block) for block in blocks]).reshape(len(axes[0]), -1)
     inside = fit.data.window.measure([*edges, *(np.array(b) for b in bounds[2:])]) > 0
     return edges, np.where(inside.reshape(values.shape), values, np.nan)
@@ -87,7 +95,9 @@ def mean_map(
 
 def uncertainty_map(fit: Answers, ax: Any = None, *, group: Any = None, time: Any = None) -> Any:
     """The posterior sd of the log rate, which is about the rate's relative error."""
-    edges, values = _survey(fit, time, lambda x: fit.rate_at(x, group), lambda r: np.log(r).std(axis=0))
+    edges, values = _survey(
+        fit, time, lambda x: fit.rate_at(x, group), lambda r: np.log(r).std(axis=0)
+    )
     return _paint(fit, ax, edges, values, "sd of the log rate", cmap="magma")
 
 
@@ -95,14 +105,20 @@ def exceedance_map(
     fit: Answers, level: float, ax: Any = None, *, group: Any = None, time: Any = None
 ) -> Any:
     """The probability that the rate is above `level`."""
-    edges, values = _survey(fit, time, lambda x: fit.rate_at(x, group), lambda r: (r > level).mean(0))
+    edges, values = _survey(
+        fit, time, lambda x: fit.rate_at(x, group), lambda r: (r > level).mean(0)
+    )
     return _paint(fit, ax, edges, values, f"P(rate > {level:g})", cmap="Reds", vmin=0, vmax=1)
 
 
 def component_map(fit: Answers, name: str, ax: Any, group: Any) -> Any:
-    edges, values = _survey(fit, None, lambda x: fit.component_at(name, x, group), lambda v: v.mean(0))
+    edges, values = _survey(
+        fit, None, lambda x: fit.component_at(name, x, group), lambda v: v.mean(0)
+    )
     reach = np.nanmax(abs(values))
-    return _paint(fit, ax, edges, values, f"{name}: log rate", cmap="RdBu_r", vmin=-reach, vmax=reach)
+    return _paint(
+        fit, ax, edges, values, f"{name}: log rate", cmap="RdBu_r", vmin=-reach, vmax=reach
+    )
 
 
 def residual_map(fit: Answers, checks: Any, ax: Any = None) -> Any:
@@ -115,7 +131,9 @@ def residual_map(fit: Answers, checks: Any, ax: Any = None) -> Any:
     seen = data.observed.ravel()
     width = max(3.0, 60 / np.sqrt(len(np.unique(x, axis=1).T)))
     residual, variance = (
-        gaussian_filter(np.histogram2d(*x[:, seen], edges, weights=a.ravel()[seen])[0], w, mode="constant")
+        gaussian_filter(
+            np.histogram2d(*x[:, seen], edges, weights=a.ravel()[seen])[0], w, mode="constant"
+        )
         for a, w in ((checks.residuals, width), (checks.variances, width / np.sqrt(2)))
     )
     # The square of a Gaussian filter is a narrower one, over 4 pi width^2.

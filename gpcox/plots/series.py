@@ -22,12 +22,16 @@ def _curve(fit: Answers, ax: Any, group: Any, window: Any = None) -> tuple[Any, 
     index = fit.data.frame.time_for("A plot against time")
     axis, (low, high) = fit.data.frame.axes[index], fit.region(window).bounds[index]
     detail = fit.diagnostics.facts.get("resolution", np.inf) * fit.grid.spacing[index]
-    crowded = detail < (high - low) / POINTS and len(fit.data.cuts[index]) < POINTS and window is None
+    crowded = (
+        detail < (high - low) / POINTS and len(fit.data.cuts[index]) < POINTS and window is None
+    )
     if len(fit.grid.shape) > 1 or crowded:
         x = midpoints(fit.data.cuts[index])
         effort = _over_time(fit, fit.data.effort[None], group)
         expected = _over_time(fit, fit.expected_counts(), group)
-        return along(ax, axis, x), expected / np.where(effort > 0, effort, np.nan) * _groups(fit, group)
+        return along(ax, axis, x), expected / np.where(effort > 0, effort, np.nan) * _groups(
+            fit, group
+        )
     x = np.linspace(low, high, int(np.clip(2 * (high - low) / fit.grid.spacing[0], 300, POINTS)))
     return along(ax, axis, x), fit.rate_at(x[:, None], group)
 
@@ -39,7 +43,10 @@ def _groups(fit: Answers, group: Any) -> int:
 
 def _over_time(fit: Answers, values: np.ndarray, group: Any) -> np.ndarray:
     """From (draws, *counts.shape) to (draws, periods)."""
-    shape, index = fit.data.bin_shape, fit.data.frame.time_for("A plot against time") - len(fit.grid.shape)
+    shape, index = (
+        fit.data.bin_shape,
+        fit.data.frame.time_for("A plot against time") - len(fit.grid.shape),
+    )
     values = fit.pick(values.reshape(len(values), -1, *shape), group)
     return np.moveaxis(values, index, 1).reshape(len(values), shape[index], -1).sum(axis=2)
 
@@ -51,7 +58,8 @@ def _data(fit: Answers, ax: Any, style: str | None, smooth: int | None, group: A
     index = fit.data.frame.time_for("A plot against time")
     axis, cuts = data.frame.axes[index], data.cuts[index]
     counts, effort = (
-        _over_time(fit, np.where(data.observed, a, 0)[None], group)[0] for a in (data.counts, data.effort)
+        _over_time(fit, np.where(data.observed, a, 0)[None], group)[0]
+        for a in (data.counts, data.effort)
     )
     effort = np.where(effort > 0, effort, np.nan) / _groups(fit, group)
     if style == "bars":
@@ -59,14 +67,25 @@ def _data(fit: Answers, ax: Any, style: str | None, smooth: int | None, group: A
         pooled, watched = (np.add.reduceat(np.nan_to_num(a), starts) for a in (counts, effort))
         heights = pooled / np.where(watched > 0, watched, np.inf)
         edges = along(ax, axis, np.clip(np.r_[cuts[starts], cuts[-1]], *data.window.bounds[index]))
-        ax.fill_between(edges, np.r_[heights, 0], step="post", color=GREY, alpha=0.6, lw=0, label="data")
+        ax.fill_between(
+            edges, np.r_[heights, 0], step="post", color=GREY, alpha=0.6, lw=0, label="data"
+        )
     elif style == "rug":
         if fit.events is None:
             raise ValueError("A rug needs Events, and these data are Counts. Use data='bars'.")
-        chosen = slice(None) if group is None else fit.events.member == (data.groups or ()).index(group)
+        chosen = (
+            slice(None) if group is None else fit.events.member == (data.groups or ()).index(group)
+        )
         x = fit.events.x[chosen, index]
         x = along(ax, axis, x[:: 1 + len(x) // 5000])
-        ax.plot(x, np.full(len(x), 0.02), "|", color=INK, transform=ax.get_xaxis_transform(), label="events")
+        ax.plot(
+            x,
+            np.full(len(x), 0.02),
+            "|",
+            color=INK,
+            transform=ax.get_xaxis_transform(),
+            label="events",
+        )
     if smooth:
         box = np.ones(min(smooth, len(counts)))
         pooled, watched = (np.convolve(np.nan_to_num(a), box, "valid") for a in (counts, effort))
@@ -115,7 +134,9 @@ def draws(fit: Answers, ax: Any = None, *, count: int = 12, group: Any = None) -
     ax = canvas(ax)
     x, values = _curve(fit, ax, group)
     _data(fit, ax, "bars", None, group)
-    lines = ax.plot(x, values[:: max(1, len(values) // count)][:count].T, color=BLUE, lw=0.9, alpha=0.6)
+    lines = ax.plot(
+        x, values[:: max(1, len(values) // count)][:count].T, color=BLUE, lw=0.9, alpha=0.6
+    )
     lines[0].set_label("prior draws" if fit.method == "prior" else "posterior draws")
     return _finish(fit, ax, x)
 
@@ -134,15 +155,21 @@ def versus(fit: Answers, other: Answers, ax: Any = None, *, group: Any = None) -
     _data(fit, ax, "bars", None, group)
     bands(ax, x, values, name=f"{fit.method.upper()} median and bands")
     x, values = _curve(other, ax, group)
-    ax.plot(x, np.median(values, axis=0), color=ORANGE, ls="--", label=other.method.upper(), zorder=5)
+    ax.plot(
+        x, np.median(values, axis=0), color=ORANGE, ls="--", label=other.method.upper(), zorder=5
+    )
     return _finish(fit, ax, x)
 
 
-def component(fit: Answers, name: str, ax: Any = None, *, group: Any = None, window: Any = None) -> Any:
+def component(
+    fit: Answers, name: str, ax: Any = None, *, group: Any = None, window: Any = None
+) -> Any:
     """One of `fit.components` as a factor on the rate: a curve, or a map if it varies in space."""
     index, region = fit.data.frame.time, fit.region(window)
     rings = [getattr(b, "rings", None) for n, b in zip(fit.terms, fit.field.bases) if n == name]
-    flat = bool(rings) and all(r and not any(r[i] for i in range(len(r)) if i != index) for r in rings)
+    flat = bool(rings) and all(
+        r and not any(r[i] for i in range(len(r)) if i != index) for r in rings
+    )
     if index is None or (len(fit.grid.shape) > 1 and not flat):
         return maps.component_map(fit, name, ax, group)
     ax, x = canvas(ax), np.tile(np.mean(region.bounds, axis=1), (POINTS, 1))
@@ -177,7 +204,13 @@ def forecast(fit: Answers, future: Forecast, ax: Any = None, *, group: Any = Non
     ax.plot(x, np.where(seen, counts, np.nan)[past], ".", color=INK, ms=4, label="data")
     bands(ax, x, _over_time(fit, fit.expected_counts(), group)[:, past], [0.9], name="expected")
     shown = along(ax, axis, np.repeat(future.bins.cuts[index], 2)[1:-1])
-    bands(ax, shown, np.repeat(values.reshape(fit.draws, len(ahead), -1).sum(2), 2, 1), [0.5, 0.9], ORANGE)
+    bands(
+        ax,
+        shown,
+        np.repeat(values.reshape(fit.draws, len(ahead), -1).sum(2), 2, 1),
+        [0.5, 0.9],
+        ORANGE,
+    )
     ax.set(ylabel="events per bin", ylim=(0, None))
     legend(ax)
     return ax

@@ -44,7 +44,12 @@ def along(ax: Any, axis: Axis, x: Any) -> Any:
 
 
 def bands(
-    ax: Any, x: Any, draws: np.ndarray, levels: Any = LEVELS, color: str = BLUE, name: str = "median"
+    ax: Any,
+    x: Any,
+    draws: np.ndarray,
+    levels: Any = LEVELS,
+    color: str = BLUE,
+    name: str = "median",
 ) -> np.ndarray:
     """Draw the median and central bands. Returns the upper edge of the widest."""
     tails = [(1 - level) / 2 for level in levels]

@@ -39,7 +39,9 @@ def rescaling(result: Checks, ax: Any = None) -> Any:
         raise ValueError("Time rescaling needs a Poisson fit to Events in one dimension.")
     ax, size = canvas(ax), len(result.rescaled)
     uniform, ends, margin = (np.arange(size) + 0.5) / size, np.array([0, 1]), 1.36 / np.sqrt(size)
-    ax.fill_between(ends, ends - margin, ends + margin, color=GREY, alpha=0.5, lw=0, label="95% band")
+    ax.fill_between(
+        ends, ends - margin, ends + margin, color=GREY, alpha=0.5, lw=0, label="95% band"
+    )
     ax.plot(uniform, result.rescaled, color=BLUE, label="data")
     ax.set(xlabel="uniform quantile", ylabel="rescaled gap", xlim=(0, 1), ylim=(0, 1))
     legend(ax)

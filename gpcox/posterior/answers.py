@@ -55,7 +55,9 @@ class Answers(Fit):
         effort = self.data.effort.reshape(self.field.shape[0], -1).sum(axis=1, keepdims=True)
         return effort / effort.sum() if self.data.weighted else 1.0
 
-    def rate_at(self, x: np.ndarray, group: Any = None, covariates: Covariates = None) -> np.ndarray:
+    def rate_at(
+        self, x: np.ndarray, group: Any = None, covariates: Covariates = None
+    ) -> np.ndarray:
         """`rate` at (n, d) model coordinates."""
         log_rate = self.log_rate(x, covariates)
         return self.pick(np.exp(log_rate, out=log_rate), group, self._shares())
@@ -80,19 +82,27 @@ class Answers(Fit):
         x = mesh(self.lattice())
         return x if self.data.window.polygon is None else x[self.data.window.contains(x)]
 
-    def curve(self, points: Any = None, group: Any = None, covariates: Covariates = None) -> Estimate:
+    def curve(
+        self, points: Any = None, group: Any = None, covariates: Covariates = None
+    ) -> Estimate:
         """The rate at `points`, by default all over the window."""
         x = self._points(points)
-        return Estimate(self.rate_at(x, group, covariates), "rate", self.unit, self.data.frame.decode(x))
+        return Estimate(
+            self.rate_at(x, group, covariates), "rate", self.unit, self.data.frame.decode(x)
+        )
 
     def component(self, name: str, points: Any = None, group: Any = None) -> Estimate:
         """One of `components`, as its part of the log rate."""
         x = self._points(points)
-        return Estimate(self.component_at(name, x, group), name, "log rate", self.data.frame.decode(x))
+        return Estimate(
+            self.component_at(name, x, group), name, "log rate", self.data.frame.decode(x)
+        )
 
     def component_at(self, name: str, x: np.ndarray, group: Any = None) -> np.ndarray:
         if name not in self.components:
-            raise ValueError(f"There is no component {name!r}. Choose from {list(self.components)}.")
+            raise ValueError(
+                f"There is no component {name!r}. Choose from {list(self.components)}."
+            )
         values = self.log_rate(x, only=name)
         if group is None and (values != values[:, :1]).any():
             raise ValueError(f"{name!r} differs by group. Choose one of {self.data.groups}.")
@@ -105,14 +115,20 @@ class Answers(Fit):
         """
         axis, x = self.data.frame.time_for("A slope"), self._points(points)
         (low, high), time = self.data.window.bounds[axis], self.data.frame.axes[axis]
-        span = max(0.01 * (high - low), 2 * self.grid.spacing[axis]) if over is None else time.length(over)
+        span = (
+            max(0.01 * (high - low), 2 * self.grid.spacing[axis])
+            if over is None
+            else time.length(over)
+        )
         if not span > 0:
             raise ValueError(f"over={over!r} must be a positive length.")
         before, after, inside = x.copy(), x.copy(), (x[:, axis] >= low) & (x[:, axis] <= high)
         for ends, shift in ((before, -span / 2), (after, span / 2)):
             ends[:, axis] += shift
             ends[inside, axis] = np.clip(ends[inside, axis], low, high)
-        change = (self.rate_at(after, group) - self.rate_at(before, group)) / (after - before)[:, axis]
+        change = (self.rate_at(after, group) - self.rate_at(before, group)) / (after - before)[
+            :, axis
+        ]
         unit = f"{self.unit} per {time.unit or 'unit'}"
         return Estimate(change, "slope", unit, self.data.frame.decode(x))
 
@@ -146,7 +162,9 @@ class Answers(Fit):
                 covariates = {**own, **(covariates or {})}
                 span = Window(tuple(cuts[None, [0, -1]] for cuts in data.cuts))
                 if data.regions is None and not span.contains(np.array(region.bounds).T).all():
-                    raise ValueError("Exposure and covariates are unknown outside the data. Use forecast().")
+                    raise ValueError(
+                        "Exposure and covariates are unknown outside the data. Use forecast()."
+                    )
                 bins = data.replace(window=region, live=np.ones(data.shape))
             else:
                 bins = Counts.blank(data, list(np.array(region.bounds)), region)
@@ -159,13 +177,19 @@ class Answers(Fit):
             raise ValueError(f"The window {window!r:.80} lies wholly outside the study region.")
         return self.pick(expected.reshape(self.draws, groups, -1).sum(axis=2), group), effort
 
-    def total(self, window: Any = None, group: Any = None, covariates: Covariates = None) -> Estimate:
+    def total(
+        self, window: Any = None, group: Any = None, covariates: Covariates = None
+    ) -> Estimate:
         """The expected number of events in a window, by default over all that was observed."""
         return Estimate(self._integral(window, group, covariates)[0], "expected total", "events")
 
-    def mean_rate(self, window: Any = None, group: Any = None, covariates: Covariates = None) -> Estimate:
+    def mean_rate(
+        self, window: Any = None, group: Any = None, covariates: Covariates = None
+    ) -> Estimate:
         """The average rate in a window."""
-        return Estimate(np.divide(*self._integral(window, group, covariates)), "mean rate", self.unit)
+        return Estimate(
+            np.divide(*self._integral(window, group, covariates)), "mean rate", self.unit
+        )
 
     def ratio(self, first: Any, second: Any, group: Any = None) -> Estimate:
         """The mean rate in the `first` window over that in the `second`."""
@@ -178,9 +202,13 @@ class Answers(Fit):
         grid, centres = self.grid.covering(region.bounds)
         cuts = [e if i == axis else e[[0, -1]] for i, e in enumerate(grid.edges)]
         expected, effort = self.predict(Counts.blank(self.data, cuts, region))
-        rates = (expected / np.where(effort > 0, effort, np.inf)).reshape(self.draws, self.field.shape[0], -1)
+        rates = (expected / np.where(effort > 0, effort, np.inf)).reshape(
+            self.draws, self.field.shape[0], -1
+        )
         times = centres[axis][self.pick(rates, group, self._shares()).argmax(axis=1)]
-        return Estimate(np.clip(times, *region.bounds[axis]), "peak", axis=self.data.frame.axes[axis])
+        return Estimate(
+            np.clip(times, *region.bounds[axis]), "peak", axis=self.data.frame.axes[axis]
+        )
 
     def forecast(
         self,
@@ -210,7 +238,10 @@ class Answers(Fit):
         grid, _ = self.grid.covering(region.bounds)
         rng = np.random.default_rng([self.seed, 3, draw, seed])
         # Simulate in whole cells, and then keep what falls in the window.
-        middles, measure = mesh([midpoints(e) for e in grid.edges]), region.measure(grid.edges).ravel()
+        middles, measure = (
+            mesh([midpoints(e) for e in grid.edges]),
+            region.measure(grid.edges).ravel(),
+        )
         x, sides = middles[measure > 0], mesh([np.diff(e) for e in grid.edges])[measure > 0]
         exposure = self.data.exposure.reshape(self.field.shape[0], -1)[:, self.data.locate(x)]
         rate = np.exp(self.log_rate(x, covariates, draw=draw))

@@ -80,7 +80,9 @@ def check(fit: Fit) -> Checks:
             f"lags. Count them in wider bins. {remedy}"
         )
     residuals = np.where(seen, fit.data.counts - mean, np.nan)
-    return Checks(dispersion, zeros, residuals, mean * noise.excess(mean), rescaled, p_values, tuple(problems))  # type: ignore[arg-type]
+    return Checks(
+        dispersion, zeros, residuals, mean * noise.excess(mean), rescaled, p_values, tuple(problems)
+    )  # type: ignore[arg-type]
 
 
 def _typical_noise(fit: Fit) -> Poisson:
@@ -95,7 +97,9 @@ def _chases_noise(fit: Fit, means: np.ndarray) -> bool:
     axis = fit.data.frame.time
     width = np.median(np.diff(fit.data.cuts[axis]))
     curve = np.median(fit.covariance["posterior"][axis], axis=0)
-    one, four = (curve[0] - np.interp(n * width, fit.covariance["lags"][axis], curve) for n in (1, 4))
+    one, four = (
+        curve[0] - np.interp(n * width, fit.covariance["lags"][axis], curve) for n in (1, 4)
+    )
     return bool(one > 0.4 * four and one * np.median(means) > 0.3)
 
 
@@ -131,7 +135,9 @@ def evidence(fit: Fit) -> Evidence:
     """A Monte Carlo test on the deviance of the counts, pooled in blocks of every size."""
     data, rng, simulations = fit.data, np.random.default_rng(fit.seed), 999
     groups, ndim = fit.field.shape[0], len(data.cuts)
-    counts, effort = (np.where(data.observed, a, 0).reshape(groups, -1) for a in (data.counts, data.effort))
+    counts, effort = (
+        np.where(data.observed, a, 0).reshape(groups, -1) for a in (data.counts, data.effort)
+    )
     low, high = np.array(data.window.bounds).T
     place, depth = np.clip((data.centres - low) / (high - low), 0, 1 - 1e-9), max(1, 8 // ndim)
     block = np.ravel_multi_index((place * 2**depth).astype(int).T, [2**depth] * ndim)
@@ -140,7 +146,9 @@ def evidence(fit: Fit) -> Evidence:
         if not seen.any():
             continue
         mean = weight / weight.sum() * seen.sum()
-        observed, expected, square = (np.bincount(block, a, 2 ** (depth * ndim)) for a in (seen, mean, mean**2))
+        observed, expected, square = (
+            np.bincount(block, a, 2 ** (depth * ndim)) for a in (seen, mean, mean**2)
+        )
         shares = np.tile(expected, (simulations, 1))
         if isinstance(noise := _typical_noise(fit), NegativeBinomial):
             spread = noise.dispersion * square / np.maximum(expected, 1e-150) ** 2 + 1e-12

@@ -35,7 +35,9 @@ class Diagnostics:
         return "\n".join([self.verdict, *wrapped])
 
     @classmethod
-    def judge(cls, method: str, converged: bool, prior_only: list[str], **facts: Any) -> Diagnostics:
+    def judge(
+        cls, method: str, converged: bool, prior_only: list[str], **facts: Any
+    ) -> Diagnostics:
         problems: list[str] = []
         notes: list[str] = []
         if method == "prior":
@@ -90,7 +92,9 @@ def _judge_draws(facts: dict[str, Any], method: str, problems: list[str], notes:
 def _judge_grid(facts: dict[str, Any], problems: list[str], notes: list[str]) -> None:
     before = len(problems)
     if facts["enlargements"]:
-        notes.append(f"Enlarged the grid or its padding to suit the fit ({facts['enlargements']}x).")
+        notes.append(
+            f"Enlarged the grid or its padding to suit the fit ({facts['enlargements']}x)."
+        )
     if facts["wrap_error"] > 0.01:
         problems.append(
             f"The padding is too short: the window's ends share {min(facts['wrap_error'], 1):.0%} "

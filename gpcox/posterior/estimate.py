@@ -82,7 +82,9 @@ class Estimate:
         flat = self.draws.reshape(len(self.draws), -1) if self.draws.ndim > 1 else self.draws
         along = next(iter(self.coords)) if len(self.coords) == 1 else "point"
         coords = {key: (along, value) for key, value in self.coords.items()}
-        return xr.DataArray(flat, coords, ("draw", along)[: flat.ndim], self.name, {"units": self.unit})
+        return xr.DataArray(
+            flat, coords, ("draw", along)[: flat.ndim], self.name, {"units": self.unit}
+        )
 
     def __repr__(self) -> str:
         if self.draws.ndim > 1:

@@ -24,7 +24,9 @@ def log_likelihood(fit: Fit, expected: np.ndarray) -> np.ndarray:
         cells = int(np.prod(fit.grid.shape))
         member = events.member.astype(np.int64)
         pairs = (member * bins + data.locate(events.x), member * cells + fit.grid.locate(events.x))
-        tally = sparse.csr_array((np.ones(len(events)), pairs), (len(seen), cells * fit.field.shape[0]))
+        tally = sparse.csr_array(
+            (np.ones(len(events)), pairs), (len(seen), cells * fit.field.shape[0])
+        )
         log_rate = np.log(fit.bin_rates(Direct()).reshape(fit.draws, -1) + 1e-300)
         values += (tally[seen] @ log_rate.T).T - counts * (eta - np.log(data.effort.ravel()[seen]))
     return values

@@ -79,7 +79,9 @@ class Fit:
         rates = np.empty(0)
         for chunk in self.chunks():
             parts = zip(self.field.bases, self.field.split(self.latents[chunk])[1], self.spectra)
-            coefficients = [basis.coefficients(xi, spectrum[chunk]) for basis, xi, spectrum in parts]
+            coefficients = [
+                basis.coefficients(xi, spectrum[chunk]) for basis, xi, spectrum in parts
+            ]
             values = self.field.log_rate(list(self.slopes[chunk].T), coefficients, binning)
             if not rates.size:
                 rates = np.empty((self.draws, *values.shape[1:]))
