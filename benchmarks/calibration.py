@@ -68,5 +68,6 @@ if __name__ == "__main__":
         figure.savefig(args.figure, dpi=110)
     p = np.array(list(false_alarms(5 * args.runs)))
     print(
-        f"False alarms in {len(p)} runs: {(p <= 0.05).mean():.1%} at 0.05, {(p <= 0.005).mean():.1%} at 0.005"
+        f"False alarms in {len(p)} runs:",
+        *(f"{(p <= a).mean():.1%} at {a};" for a in (0.05, 0.005)),
     )

@@ -30,6 +30,12 @@ def timed(function, *args, **options):
     return time.perf_counter() - start, result
 
 
+def finish(function, argument):
+    import jax
+
+    return jax.block_until_ready(function(argument))
+
+
 def cold(folder, name, tool):
     """From the first import to the expected counts, less the time to make the data."""
     made = name in SIMULATED
@@ -60,7 +66,7 @@ def transforms(fit):
     count = 2 * facts["cg_iterations"] + 2 * facts.get("exact_steps", 0) * fit.draws
     fft = jax.jit(jax.vmap(jax.numpy.fft.rfftn))
     x = jax.numpy.ones((4, *shape))
-    each = min(timed(lambda: fft(x).block_until_ready())[0] for _ in range(6)) / 4
+    each = min(timed(finish, fft, x)[0] for _ in range(6)) / 4
     return {"transforms": count / fit.draws, "fft seconds": count * each}
 
 
@@ -140,9 +146,8 @@ def gradient(_, shape, lengthscale):
 
         info = initialize_model(jax.random.key(0), model)
         slope = jax.jit(jax.grad(info.potential_fn))
-        result[name] = min(
-            timed(lambda: jax.block_until_ready(slope(info.param_info.z)))[0] for _ in range(30)
-        )
+        z = info.param_info.z
+        result[name] = min(timed(finish, slope, z)[0] for _ in range(30))
     return result
 
 

@@ -30,7 +30,7 @@ def in_float64(function: Callable[P, R]) -> Callable[P, R]:
     return wrapped
 
 
-def static(default: Any = dataclasses.MISSING, kw_only: bool = False) -> Any:
+def static(*, default: Any = dataclasses.MISSING, kw_only: bool = False) -> Any:
     """Mark a field as structure: a new value means a new compilation."""
     return dataclasses.field(default=default, kw_only=kw_only, metadata={"static": True})
 

@@ -39,7 +39,7 @@ def numbers(
     text, empty = column, column.isna()
     if _is_text(column):
         empty |= column.str.lower().isin(_MISSING)
-        text = column.str.replace("−", "-").str.replace(
+        text = column.str.replace("\u2212", "-").str.replace(
             "(\\d)[ '\u00a0\u202f](\\d{3})", r"\1\2", regex=True
         )
         mark = style.decimal or _decimal_mark(text, style, whole)
@@ -80,7 +80,7 @@ def _decimal_mark(text: pd.Series, style: Style, whole: bool) -> str:
 def looks_numeric(column: pd.Series) -> bool:
     if not _is_text(column):
         return pd.api.types.is_numeric_dtype(column)
-    pattern = r"[-−+]?(?:\d{1,3}(?:[ ,.']\d{3})+|\d*)(?:[.,]\d*)?(?:[eE][-+]?\d+)?"
+    pattern = "[-\u2212+]?" + r"(?:\d{1,3}(?:[ ,.']\d{3})+|\d*)(?:[.,]\d*)?(?:[eE][-+]?\d+)?"
     sample = column[column != ""].head(500)
     return bool(len(sample)) and sample.str.fullmatch(pattern).mean() > 0.5
 

@@ -45,7 +45,7 @@ def load(flags: SimpleNamespace) -> tuple[Events | Counts, dict[str, np.ndarray]
     groups = columns.get(flags.group)
     if groups is not None and (blank := groups.isna() | (groups == "")).any():
         cells.fail(groups, blank, "is empty. Give every row a group.")
-    window = _limits(flags.window, style) if flags.window else None
+    window: Any = _limits(flags.window, style) if flags.window else None
     if flags.count:
         return *_counts(flags, columns, axes, window, style, notes), notes
     lonlat = flags.lonlat
@@ -68,7 +68,7 @@ def load(flags: SimpleNamespace) -> tuple[Events | Counts, dict[str, np.ndarray]
     except OutsideWindow as error:
         rows = next(iter(columns.values())).index
         raise ValueError(
-            f"Row {rows[error.row]} lies outside the window. Widen it, or leave such rows out with --crop."
+            f"Row {rows[error.row]} lies outside the window. Widen it, or pass --crop."
         ) from None
     if events.left_out:
         notes.append(f"Left out {events.left_out:,} rows outside the window.")

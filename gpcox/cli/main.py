@@ -107,7 +107,7 @@ def _check(flags: SimpleNamespace) -> None:
         ),
         (
             flags.count and (flags.bins or space),
-            "With --count the rows are the bins, so --bins, --box, --region and --lonlat do not apply.",
+            "With --count the rows are the bins: drop --bins, --box, --region and --lonlat.",
         ),
         (
             flags.x
@@ -117,7 +117,7 @@ def _check(flags: SimpleNamespace) -> None:
         ),
         (
             flags.covariate and flags.forecast,
-            "--forecast cannot know future covariates. Add future rows with an empty count instead.",
+            "--forecast cannot know future covariates. Add future rows with an empty count.",
         ),
         (
             flags.file.resolve()
@@ -142,7 +142,7 @@ def _use_compilation_cache() -> None:
     import jax
     import platformdirs
 
-    if not jax.config.jax_compilation_cache_dir:
+    if not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("gpcox"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")

@@ -17,7 +17,7 @@ _DELIMITERS = "\t;|,"
 _NONE = "\x1f"  # as a delimiter, for a file of one column
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _WORDS = rf"{_MONTH}|(mon|tue|wed|thu|fri|sat|sun)[a-z]*|utc|gmt|[ap]m|st|nd|rd|th|[tze]"
-_VALUE = re.compile(rf"(?=.*\d)(?![tze]\d)([-−+\d\s.,:/']|{_WORDS})+", re.IGNORECASE)
+_VALUE = re.compile(rf"(?=.*\d)(?![tze]\d)([-\u2212+\d\s.,:/']|{_WORDS})+", re.IGNORECASE)
 
 
 def _key(name: Any) -> str:
@@ -25,7 +25,7 @@ def _key(name: Any) -> str:
 
 
 class Table:
-    """A CSV, TSV, gzip or Parquet file. Rows are numbered as an editor or spreadsheet shows them."""
+    """A CSV, TSV, gzip or Parquet file. Rows are numbered as a spreadsheet shows them."""
 
     def __init__(self, path: Path, wanted: Sequence[str] = (), encoding: str = "utf-8-sig") -> None:
         self.path, self.encoding, self.delimiter = path, encoding, ""
@@ -114,7 +114,7 @@ class Table:
 
 def _layout(lines: list[str], wanted: list[str]) -> tuple[str, int, list[str]]:
     """The delimiter, the number of lines before the data, and the column names."""
-    choices = []
+    choices: list[Any] = []
     for delimiter in _DELIMITERS + _NONE:
         rows = [[cell.strip() for cell in _split(line, delimiter)] for line in lines]
         filled = [i for i, row in enumerate(rows) if any(row)]

@@ -62,7 +62,7 @@ class Regression:
         size = len(self._sites.x)
         if self.y.shape != (size,) or not np.isfinite(self.y).all():
             raise ValueError(
-                f"y, of shape {self.y.shape}, must hold one finite number for each of {size} inputs."
+                f"y, of shape {self.y.shape}, must be {size} finite numbers, one per input."
             )
         if size > algebra.MAX_POINTS:
             raise ValueError(

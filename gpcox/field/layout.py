@@ -68,7 +68,7 @@ class Specification:
         for axis, cuts in enumerate(data.cuts):
             if data.regions is not None and axis < 2:
                 side = math.sqrt(np.median([region.area for region in data.regions])) / 3
-                cuts = np.linspace(*cuts, int(np.clip(np.ptp(cuts) / side, 8, 160)) + 1)
+                cuts = np.linspace(cuts[0], cuts[-1], int(np.clip(np.ptp(cuts) / side, 8, 160)) + 1)
             elif not is_even(cuts):
                 count = min(np.ptp(cuts) / np.median(np.diff(cuts)), 16 * len(cuts))
                 cuts = np.linspace(cuts[0], cuts[-1], round(max(count, len(cuts))) + 1)

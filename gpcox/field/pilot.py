@@ -18,7 +18,7 @@ def pilot(data: Counts) -> tuple[float, list[float]] | None:
     counts = np.where(data.observed, data.counts, 0).reshape(shape).sum(0)
     effort = np.where(data.observed, data.effort, 0).reshape(shape).sum(0)
     while counts.mean() < 1 and max(counts.shape) >= 32:
-        for axis in np.flatnonzero(np.array(counts.shape) >= 16):
+        for axis in np.flatnonzero(np.array(counts.shape) >= 16).tolist():
             starts = np.arange(0, counts.shape[axis], 2)
             counts, effort = (np.add.reduceat(a, starts, axis) for a in (counts, effort))
     seen = effort > 0.3 * effort.mean()

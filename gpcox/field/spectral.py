@@ -1,5 +1,6 @@
 """The spectral GP: a stationary field on a torus, drawn by the Hartley transform."""
 
+import functools
 import itertools
 import math
 from typing import Any
@@ -26,6 +27,10 @@ class Ring(Module):
         """The separations (images, size // 2 + 1) at which the kernel is summed."""
         return self.spacing * np.arange(self.size // 2 + 1)[None]
 
+    def emphasis(self) -> Array:
+        """By frequency, the factor that undoes the blur of interpolating between nodes."""
+        return np.ones(self.size // 2 + 1)
+
     def to_cells(self, values: Array) -> Array:
         """From nodes to cell centres, along the last axis."""
         raise NotImplementedError
@@ -51,11 +56,15 @@ class Padded(Ring):
         images = self.size * np.array([[-1], [0], [1]])
         return self.spacing * (np.arange(self.size // 2 + 1) + images)
 
+    def emphasis(self) -> Array:
+        return 1 + (1 - self.stride**-2) * np.sin(np.pi * np.fft.rfftfreq(self.size)) ** 2 / 3
+
     def to_cells(self, values: Array) -> Array:
         if self.stride > 1:
             share = np.arange(self.stride) / self.stride
-            left, right = values[..., : self.used, None], values[..., 1 : self.used + 1, None]
-            values = (left * (1 - share) + right * share).reshape(*values.shape[:-1], -1)
+            pairs = [values[..., : self.used], values[..., 1 : self.used + 1]]
+            blend = np.stack([1 - share, share]).astype(values.dtype)
+            values = (namespace(values).stack(pairs, -1) @ blend).reshape(*values.shape[:-1], -1)
         return values[..., : self.cells]
 
 
@@ -111,7 +120,8 @@ class Torus(Basis):
         power = even_transform(row, self.shape) / math.prod(self.shape)
         # Below the floor lies only rounding noise, which would have wild gradients.
         floor = max(xp.finfo(power.dtype).eps, 1e-13) * power.max()
-        return xp.sqrt(xp.maximum(power, floor))
+        emphasis = functools.reduce(np.multiply.outer, [r.emphasis() for _, r in self._active], 1.0)
+        return xp.sqrt(xp.maximum(power, floor)) * emphasis
 
     def amplitude(self, spectrum: Array) -> Array:
         return unfold(spectrum, self.shape)
@@ -141,7 +151,8 @@ class Torus(Basis):
         flat = tuple(axis for axis, ring in enumerate(self.rings) if ring is None)
         to_nodes = jax.linear_transpose(self._to_cells, jnp.zeros(self.shape))
         waves = jnp.fft.fftn(to_nodes(weights.sum(flat, keepdims=True))[0]).ravel()
-        difference = total = 0
+        difference: Array = 0
+        total: Array = 0
         for index, size in zip(jnp.unravel_index(modes, self.shape), self.shape):
             below, above = index[:, None] - index, index[:, None] + index
             difference = difference * size + jnp.where(below < 0, below + size, below)
@@ -190,7 +201,7 @@ class Torus(Basis):
                 white = np.stack([rng.standard_normal((self.copies, *sizes)) for rng in rngs])
             else:
                 white = hartley(latents.reshape(-1, self.copies, *sizes), ndim) / root
-            block = [slice(s, s + n) for s, n in zip((shift + opened) * sizes, sizes)]
+            block: list[Any] = [slice(s, s + n) for s, n in zip((shift + opened) * sizes, sizes)]
             noise[(..., *block)] = np.roll(white, margins, axes)
         taps = even_transform(spectrum.astype(float), self.shape) / root
         taps = np.pad(taps, [(0, 0)] + [(0, m // 2 - n // 2) for m, n in zip(shape, sizes)])

@@ -194,7 +194,7 @@ def sample(
     acceptance = np.mean([entry[-1]["acceptance_rate"] for entry in kept])
     facts |= {"exact_steps": chains.gradients / draws, "acceptance": float(acceptance)}
     stats.pop("moved")
-    return Draws(t[:, :free], latents, spectra, *((count, stats) if nuts else (1, {})), facts)
+    return Draws(t[:, :free], latents, spectra, count if nuts else 1, stats if nuts else {}, facts)
 
 
 def _strangeness(trace: Array) -> Array:

@@ -232,16 +232,21 @@ def approximate(
     probes = [(np.sign(latent), data) for latent, data in (state.noise(rng) for _ in range(count))]
     starts: list[Any] = [0.0] * (count + len(t) + 1)
     walker, near, updates = _Walker(len(t)), False, 0
+    slack = 300.0  # on the solves' tolerance, while the hyperparameters have far to go
     for iteration in range(limit):
         if state.preconditioner is None or state.staleness() > (0.7 if near else 2.0):
             state.refactorise()
         local, t, before = state.local, state.t, len(state.solves)
         pulls = local.slopes * state.mean
+        sharpness = np.sqrt(1 + local.amplitude**2 * state.preconditioner.gain)
         rows = [(-local.gradient, 0.0, 0.0, (1e-5, 1e-3))]
         if near:  # until the mean is near, these would be wasted
-            others = [(*probe, state.tolerance) for probe in probes]
+            # An unfinished solve biases the trace, whose own noise is only the root of its size.
+            tight = (0.005 * slack * math.sqrt(1 + state.informed), 0.0)
+            others = [(*probe, tight) for probe in probes]
             others += [(pull, 0.0, (1e-8, 1e-3)) for pull in pulls]
             others += [(0.0, np.sqrt(local.weights) * state.variance / 2, (1e-8, 1e-2))]
+            starts = [start / sharpness for start in starts]
             rows += [(a, b, start, tolerance) for (a, b, tolerance), start in zip(others, starts)]
         newton, *solved = state.solve(rows)
         diagonal = state.preconditioner.diagonal * state.stretch() ** 2
@@ -253,7 +258,7 @@ def approximate(
         hyper_change = math.inf
         state.step_field(newton.x)
         if near:
-            starts, updates = [solution.x for solution in solved], updates + 1
+            starts, updates = [solution.x * sharpness for solution in solved], updates + 1
             gradient = _update(state, local, pulls, diagonal, probes, solved)
             step = -state.covariance @ gradient
             hyper_change = math.sqrt(abs(gradient @ step))
@@ -261,7 +266,8 @@ def approximate(
             tolerance = 0.25
             if not state.suffices():
                 tolerance *= max(1, updates / 4)  # exact steps will follow, and finish the job
-            state.converged = max(2 * field_change, hyper_change) < tolerance and updates > 1
+            state.converged = max(2 * field_change, hyper_change) < tolerance and slack < 10
+            slack = float(np.clip(4 * hyper_change**2, 1, 300))
             if bend < 0.3 and len(t):
                 state.step_hyperparameters(walker.step(step, gradient))
         near = bend < (0.6 if near else 0.3)

@@ -27,7 +27,7 @@ class Preconditioner(NamedTuple):
 def block_size(problem: Problem) -> int:
     """From the problem's shape alone, so that new data compile nothing."""
     wanted = 256 if problem.bins <= 128 else 512 if problem.bins <= 512 else 1024
-    return min(problem.size, 2048 if problem.size > 200_000 else wanted)
+    return min(problem.size, 2048 if max(problem.size, problem.bins) > 200_000 else wanted)
 
 
 def choose_modes(problem: Problem, information: np.ndarray) -> np.ndarray:

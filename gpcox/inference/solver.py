@@ -1,7 +1,7 @@
 """The metric `M = I + J'J` of MGVI: its solves, and residuals with covariance `inverse(M)`."""
 
+import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,8 @@ from gpcox.arrays import Array
 Linear = Callable[[Array], Array]
 
 
-class Metric(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Metric:
     """`push` is the Jacobian times the root of the Fisher information; `pull` is its transpose."""
 
     push: Linear

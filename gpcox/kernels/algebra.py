@@ -107,8 +107,8 @@ class Leaf(Kernel):
     """
 
     scale: Any = None
-    dims: tuple[int, ...] | None = static(None, kw_only=True)
-    name: str | None = static(None, kw_only=True)
+    dims: tuple[int, ...] | None = static(default=None, kw_only=True)
+    name: str | None = static(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         if self.dims is not None:
@@ -238,7 +238,7 @@ class Mapped(Kernel):
 
     base: Kernel
     function: Callable[[Array], Array] = static()
-    dims: tuple[int, ...] | None = static(None)
+    dims: tuple[int, ...] | None = static(default=None)
 
     def chosen(self, columns: Columns) -> Columns:
         return columns if self.dims is None else [columns[dim] for dim in self.dims]

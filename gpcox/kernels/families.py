@@ -53,7 +53,7 @@ class SquaredExponential(Stationary):
 class Matern(Stationary):
     """`s^2 2^(1 - nu) / Gamma(nu) (sqrt(2 nu) r)^nu K_nu(sqrt(2 nu) r)`, of any fixed order `nu`"""
 
-    nu: float = static(1.5, kw_only=True)
+    nu: float = static(default=1.5, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -102,7 +102,7 @@ def _matern_spline(nu: float) -> tuple[np.ndarray, np.ndarray]:
 class Matern12(Matern):
     """`s^2 exp(-r)`"""
 
-    nu: float = static(0.5, kw_only=True)
+    nu: float = static(default=0.5, kw_only=True)
 
 
 class Matern32(Matern):
@@ -112,7 +112,7 @@ class Matern32(Matern):
 class Matern52(Matern):
     """`s^2 (1 + sqrt(5) r + 5 r^2 / 3) exp(-sqrt(5) r)`"""
 
-    nu: float = static(2.5, kw_only=True)
+    nu: float = static(default=2.5, kw_only=True)
 
 
 class RationalQuadratic(Stationary):

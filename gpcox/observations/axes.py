@@ -213,7 +213,7 @@ class Axis:
             edges = self._from_clock(first + stride * np.arange(count + 3))
         else:
             edges = self._from_clock(np.array([first]))[0] + width * np.arange(count + 3)
-        return edges[: max(1, np.searchsorted(edges, stop - 1e-6 * width)) + 1]
+        return edges[: max(1, int(np.searchsorted(edges, stop - 1e-6 * width))) + 1]
 
     def _from_clock(self, dates: np.ndarray) -> np.ndarray:
         if self.zone is None:

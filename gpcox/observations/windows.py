@@ -74,6 +74,7 @@ class Window:
         """Read a user's window. `default` gives the limits of the axes that it leaves out."""
         polygon, limits = split(window, len(frame.axes))
         intervals = []
+        flat: Any
         for axis, given, fallback in zip(frame.axes, limits, default):
             if given is not None and any(limit is None for limit in given):  # an open end
                 ends = np.tile(fallback, len(given) // 2)

@@ -33,7 +33,7 @@ def _paint(fit: Answers, ax: Any, edges: Any, values: np.ndarray, title: str, **
             rings = shapely.get_rings(shapely.get_parts(shapely.orient_polygons(shape)))
             return [np.column_stack(shown(np.array(ring.coords))) for ring in rings]
 
-        border = Path.make_compound_path(*map(Path, outline(polygon)))
+        border: Any = Path.make_compound_path(*map(Path, outline(polygon)))
         image.set_clip_path(border, ax.transData)
         for ring in outline(np.array(fit.data.regions or [polygon])):
             ax.plot(*ring.T, color=INK, lw=0.4)
@@ -132,7 +132,9 @@ def residual_map(fit: Answers, checks: Any, ax: Any = None) -> Any:
     width = max(3.0, 60 / np.sqrt(len(np.unique(x, axis=1).T)))
     residual, variance = (
         gaussian_filter(
-            np.histogram2d(*x[:, seen], edges, weights=a.ravel()[seen])[0], w, mode="constant"
+            np.histogram2d(x[0, seen], x[1, seen], edges, weights=a.ravel()[seen])[0],
+            w,
+            mode="constant",
         )
         for a, w in ((checks.residuals, width), (checks.variances, width / np.sqrt(2)))
     )

@@ -233,7 +233,7 @@ class Answers(Fit):
     def simulate_events(
         self, window: Any = None, draw: int = 0, seed: int = 0, covariates: Covariates = None
     ) -> Events:
-        """Events from one draw of the rate, in the data's window or any other, such as the future."""
+        """Events from one draw of the rate, in the data's window or another, such as the future."""
         region = self.data.window if window is None else self.region(window)
         grid, _ = self.grid.covering(region.bounds)
         rng = np.random.default_rng([self.seed, 3, draw, seed])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import textwrap
+from typing import Any
 
 import numpy as np
 from scipy.special import kolmogorov, xlogy
@@ -149,7 +150,7 @@ def evidence(fit: Fit) -> Evidence:
         observed, expected, square = (
             np.bincount(block, a, 2 ** (depth * ndim)) for a in (seen, mean, mean**2)
         )
-        shares = np.tile(expected, (simulations, 1))
+        shares: Any = np.tile(expected, (simulations, 1))
         if isinstance(noise := _typical_noise(fit), NegativeBinomial):
             spread = noise.dispersion * square / np.maximum(expected, 1e-150) ** 2 + 1e-12
             shares *= rng.gamma(1 / spread, spread, shares.shape)

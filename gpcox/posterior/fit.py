@@ -111,7 +111,7 @@ class Fit:
     def log_rate(
         self, x: np.ndarray, covariates: Covariates = None, only: str = "", draw: int | None = None
     ) -> np.ndarray:
-        """(draws, groups, n) at model coordinates (n, d), or `only` one component, or one `draw`."""
+        """(draws, groups, n) at model coordinates (n, d). Or `only` one component, or one draw."""
         if draw is not None and not 0 <= draw < self.draws:
             raise ValueError(f"draw={draw} is out of range. The fit has {self.draws} draws.")
         slopes = self.slopes if draw is None else self.slopes[[draw]]

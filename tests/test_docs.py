@@ -1,0 +1,47 @@
+import re
+import runpy
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import references
+from conftest import ROOT
+
+import gpcox
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if "```python" in p.read_text("utf-8")], ids=lambda p: p.name
+)
+@pytest.mark.filterwarnings("error:The fit should not be trusted")
+def test_examples_run(page, tmp_path):
+    assert runpy.run_path(str(ROOT / "scripts" / "draw_docs.py"))["run"](page, tmp_path) > 0
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target, anchor in re.findall(r"\]\(([\w./-]+)#?([\w-]*)\)", page.read_text("utf-8")):
+            path = page.parent / target
+            assert path.exists(), (page.name, target)
+            if anchor:
+                assert f"# {anchor.replace('-', ' ')}\n" in path.read_text("utf-8").lower(), anchor
+
+
+@pytest.mark.parametrize("flags", [[], ["--tutorial"]])
+def test_the_coal_script(flags, tmp_path):
+    command = [sys.executable, ROOT / "scripts" / "fit_coal.py", "--out", tmp_path, *flags]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "can be trusted" in done.stdout and "lengthscale" in done.stdout
+    assert len(list(tmp_path.glob("*.png"))) == 8
+
+
+def test_the_tutorial_model_is_the_reference():
+    build = runpy.run_path(str(ROOT / "scripts" / "fit_coal.py"))["tutorial_model"]
+    model = build(gpcox.datasets.coal_mining())
+    reference = references.read(ROOT / "tests" / "references", "coal_tutorial")
+    np.testing.assert_array_equal(model.data.counts, reference["counts"])
+    fit = model.fit()
+    assert references.passes(references.measures(reference, fit.expected_counts(), fit.parameters))
