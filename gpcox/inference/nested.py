@@ -232,7 +232,7 @@ def approximate(
     probes = [(np.sign(latent), data) for latent, data in (state.noise(rng) for _ in range(count))]
     starts: list[Any] = [0.0] * (count + len(t) + 1)
     walker, near, updates = _Walker(len(t)), False, 0
-    slack = 300.0  # on the solves' tolerance, while the hyperparameters have far to go
+    slack = 60.0  # on the solves' tolerance, while the hyperparameters have far to go
     for iteration in range(limit):
         if state.preconditioner is None or state.staleness() > (0.7 if near else 2.0):
             state.refactorise()
@@ -267,7 +267,7 @@ def approximate(
             if not state.suffices():
                 tolerance *= max(1, updates / 4)  # exact steps will follow, and finish the job
             state.converged = max(2 * field_change, hyper_change) < tolerance and slack < 10
-            slack = float(np.clip(4 * hyper_change**2, 1, 300))
+            slack = max(1.0, min(slack / 4, 4 * hyper_change**2))
             if bend < 0.3 and len(t):
                 state.step_hyperparameters(walker.step(step, gradient))
         near = bend < (0.6 if near else 0.3)
