@@ -19,8 +19,8 @@ SIMULATED = {
     "262,144": ((262_144,), 200, 5),
     "1,048,576": ((1_048_576,), 200, 5),
     "1024 x 1024": ((1024, 1024), 25, 2),
-    "64 x 64 x 64": ((64, 64, 64), 12, 5),
-    "128 x 128 x 64": ((128, 128, 64), 12, 5),
+    "64 x 64 x 64": ((64, 64, 64), 5, 5),
+    "128 x 128 x 64": ((128, 128, 64), 5, 5),
 }
 
 
@@ -43,8 +43,9 @@ def cold(folder, name, tool):
         timed(simulate.problem, *SIMULATED[name]) if made else timed(references.read, folder, name)
     )
     draws, result = 100 if made else 1000, {}
-    if tool == "gpcox":
-        fit = references.model(problem).fit(draws=draws, progress=False)
+    if tool.startswith("gpcox"):
+        method = "nuts" if tool == "gpcox-nuts" else "mgvi"
+        fit = references.model(problem).fit(method, draws=draws, progress=False)
         expected, parameters = fit.expected_counts(), fit.parameters
     else:
         import peers
@@ -53,6 +54,7 @@ def cold(folder, name, tool):
     result["seconds"] = time.perf_counter() - START - making
     result["GB"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
     if not made:
+        result["ess"] = least_ess(expected, parameters, 4 if tool == "gpcox-nuts" else 1)
         return result | references.measures(problem, expected, parameters)
     result["scale"] = np.quantile(parameters["scale"], [0.025, 0.975]).tolist()
     return result | (transforms(fit) if tool == "gpcox" else {}) | {"cells": expected[0].size}
@@ -88,26 +90,13 @@ def warm(folder, series):
     return {"loop": loop / len(problems[:40]), "fit_many": many / len(problems), "nuts": peer}
 
 
-def efficiency(folder, name, tool):
-    """The least effective sample size a second, with everything included, from four chains."""
-    problem = references.read(folder, name)
-    if tool == "gpcox":
-        fit = references.model(problem).fit("nuts", draws=2000, progress=False)
-        expected, parameters = fit.expected_counts(), fit.parameters
-    else:
-        import peers
-
-        expected, parameters = peers.nuts(problem, 2000)
-    seconds = time.perf_counter() - START
+def least_ess(expected, parameters, chains):
     from numpyro.diagnostics import effective_sample_size
 
-    columns = [
-        np.log(parameters["scale"]),
-        np.log(parameters["lengthscale"]),
-        np.log(expected).reshape(2000, -1),
-    ]
-    ess = effective_sample_size(np.column_stack(columns).reshape(4, 500, -1))
-    return {"per second": float(ess[ess > 0].min()) / seconds}
+    columns = [parameters["scale"], parameters["lengthscale"], expected.reshape(len(expected), -1)]
+    logs = np.log(np.column_stack(columns))
+    ess = effective_sample_size(logs.reshape(chains, -1, logs.shape[1]))
+    return float(ess[ess > 0].min())
 
 
 def gradient(_, shape, lengthscale):

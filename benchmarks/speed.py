@@ -88,7 +88,8 @@ def warm():
 def nuts():
     table("problem", 'method="nuts"', "plain NUTS", "gain")
     for name in references.NAMES:
-        ours, peer = (job("efficiency", name, tool)["per second"] for tool in ("gpcox", "nuts"))
+        runs = (job("cold", name, tool) for tool in ("gpcox-nuts", "nuts"))
+        ours, peer = (run["ess"] / run["seconds"] for run in runs)
         row(name, f"{ours:.0f}", f"{peer:.1f}", f"{ours / peer:.1f}x")
 
 

@@ -90,7 +90,7 @@ def sample_counts(spec: Specification, layout: Layout, observe: bool) -> None:
     parts = _coefficients("", model.field.bases, bind(model.kernels, values))
     eta = model.field.log_rate(slopes, parts, model.binning).ravel() + model.log_effort
     expected = jnp.exp(eta).reshape(shape)
-    numpyro.deterministic("expected", expected * (layout.fitted.effort > 0))
+    expected = numpyro.deterministic("expected", expected * (layout.fitted.effort > 0))
     seen = model.observed.reshape(shape)
     mean = jnp.where(seen | (not observe), expected, 1) + jnp.finfo(expected.dtype).tiny
     counts = bind(model.likelihood, values).distribution(mean)
@@ -102,7 +102,7 @@ def sample_counts(spec: Specification, layout: Layout, observe: bool) -> None:
         )
 
 
-def whitened_model(spec: Specification, fit: Gaussian) -> Callable[[], None]:
+def whitened_model(spec: Specification, layout: Layout, fit: Gaussian) -> Callable[[], None]:
     problem: Any = devices.get(fit.problem)
     whitening, free = Whitening.of(fit), len(fit.t)
 
@@ -119,7 +119,7 @@ def whitened_model(spec: Specification, fit: Gaussian) -> Callable[[], None]:
         table = spec.parameters.table(spec.parameters.values(point.t)) | reported(effects, slopes)
         for name in [*spec.parameters.free(), *(e.name for e in effects if e.sd)]:
             numpyro.deterministic(name, table[name])
-        numpyro.deterministic("expected", jnp.exp(eta))
+        numpyro.deterministic("expected", jnp.exp(eta) * (layout.fitted.effort.ravel() > 0))
 
     return model
 
@@ -131,10 +131,7 @@ def joint_draws(
     table, field = spec.parameters, layout.model.field
 
     def coordinates(sites: dict[str, Any], size: int) -> np.ndarray:
-        t = [
-            p.coordinate(np.abs(sites[s]) if p.low >= 0 else np.asarray(sites[s]))
-            for s, p in zip(table.sites, table.priors)
-        ]
+        t = [p.coordinate(np.asarray(sites[s])) for s, p in zip(table.sites, table.priors)]
         return np.reshape(t, (len(t), size)).T
 
     mgvi = MGVI(functools.partial(sample_counts, spec, layout, True))
@@ -145,7 +142,7 @@ def joint_draws(
         history.append({"t": t, "field_change": float(state.change)})
         report(f"iteration {len(history)}, change {float(state.change):.2g}")
 
-    result = mgvi.run(jax.random.key(seed), min(limit, 30), progress_bar=False, callback=record)
+    result = mgvi.run(jax.random.key(seed), limit, progress_bar=False, callback=record)
     sites = mgvi.get_samples(jax.random.key(seed + 1), result.state, count)
     latents = [
         (sites[_effect_site(e, field.effects)] - e.loc) / e.sd if e.sd else np.zeros(count)

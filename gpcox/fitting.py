@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import numbers
 import sys
 import warnings
@@ -52,6 +53,19 @@ def start(spec: Specification) -> tuple[np.ndarray, Layout]:
         spread = np.array([min(1.0, 0.15 / prior.spread) for prior in priors])
     likely = (0 if small else t) + spread * _scores(len(t))
     return t, spec.start(spec.parameters.values(likely))
+
+
+def for_prior(spec: Specification, layout: Layout) -> Layout:
+    """A layout padded for the prior's long length scales too, for use without a fit to audit it."""
+    if spec.padding or layout.model.size > 200_000:
+        return layout
+    t = spec.parameters.draw(np.random.default_rng(0), 200)
+    values, site = spec.parameters.values(t), layout.site
+    bases = [site.basis(term, values, 0.9) for term in layout.terms]
+    if not layout.model.size < sum(basis.size for basis in bases) <= 200_000:
+        return layout
+    field = layout.model.field.replace(bases=tuple(bases))
+    return dataclasses.replace(layout, model=layout.model.replace(field=field))
 
 
 def _scores(size: int) -> np.ndarray:
@@ -128,6 +142,11 @@ class Run:
                 )
                 converged = bool(draws.facts.pop("converged"))
             else:
+                if method == "map" and not all(e.normal for e in self.layout.model.field.effects):
+                    raise ValueError(
+                        "method='map' needs normal priors on the intercept and the coefficients. "
+                        "Use those, or another method."
+                    )
                 fit = self.approximate(limit, report)
                 draw = {"mgvi": methods.mgvi, "nuts": methods.nuts, "map": methods.mode}[method]
                 large = self.draws * self.layout.model.size > 10_000_000
@@ -155,7 +174,6 @@ class Run:
 
     def prior(self) -> Posterior:
         t = self.spec.parameters.draw(self.rng, self.draws)
-        self._revise(t[:200])
         latents = self.rng.standard_normal((self.draws, self.layout.model.size))
         for i, effect in enumerate(self.layout.model.field.effects):
             if not effect.normal:
@@ -187,7 +205,7 @@ class Run:
                 for e in effects
             ],
         )
-        free = [*spec.parameters.free(), *(e.name for e in effects if e.sd or e.centre)]
+        free = [*spec.parameters.free(), *(e.name for e in effects if e.sd)]
         # In standardised coordinates every prior has an sd of about 1.
         narrowing = {
             name: float(draws.t[:, slots].std(axis=0).max())
@@ -223,6 +241,7 @@ class Run:
                 wanted_resolution=spec.wanted_resolution if spec.pointwise else 0.0,
                 prior_only=[name for name, ratio in narrowing.items() if ratio > 0.8],
                 divergences=int(np.sum(draws.stats.get("diverging", 0))),
+                crowded=spec.crowded(self.layout.site.grid),
                 **self._audit(draws.t),
                 **draws.facts,
             ),

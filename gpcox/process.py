@@ -26,6 +26,8 @@ from gpcox.observations.counts import Counts
 from gpcox.observations.events import Events
 from gpcox.results import Posterior
 
+RESERVED = ("intercept", "dispersion", "latent", "counts", "expected", "chain", "draw", "bin")
+
 
 class CoxProcess:
     """A log-Gaussian Cox process: `log rate = intercept + covariates + GP`.
@@ -65,7 +67,7 @@ class CoxProcess:
         grain: int | Sequence[int] | None = None,
         padding: Any = None,
     ) -> None:
-        self._options = {k: v for k, v in locals().items() if k not in ("self", "data", "bins")}
+        self._options = {k: v for k, v in locals().items() if k not in ("self", "data")}
         if not isinstance(data, Events | Counts):
             raise TypeError(
                 f"The data are a {type(data).__name__}. Wrap them in gpcox.Events or gpcox.Counts."
@@ -88,17 +90,8 @@ class CoxProcess:
         elif group_kernel is not None:
             raise ValueError("group_kernel= needs data with groups.")
         noise = _likelihood(likelihood, dispersion, parameters)
-        covariates, coefficients = dict(covariates or {}), dict(coefficients or {})
-        taken = {
-            "intercept",
-            "counts",
-            "expected",
-            "rate",
-            "chain",
-            "draw",
-            "bin",
-            *parameters.named,
-        }
+        covariates, coefficients = _by_name(covariates), _by_name(coefficients)
+        taken = {*RESERVED, *parameters.named}
         for name in covariates:
             if not isinstance(name, str) or name in taken | {term.name for term in model_terms}:
                 raise ValueError(f"A covariate cannot be called {name!r}. Give it another name.")
@@ -118,10 +111,13 @@ class CoxProcess:
             _per_axis("padding", padding, frame),
         )
         self._start, self._layout = fitting.start(self._specification)
+        self._prior_layout = fitting.for_prior(self._specification, self._layout)
 
     def with_data(self, data: Events | Counts) -> CoxProcess:
         """The same model for other data."""
-        return CoxProcess(data, **self._options)
+        return CoxProcess(
+            data, **self._options | ({} if isinstance(data, Events) else {"bins": None})
+        )
 
     @in_float64
     def fit(
@@ -146,7 +142,9 @@ class CoxProcess:
     @in_float64
     def prior(self, draws: int = 100, seed: int = 0) -> Posterior:
         """Draws from the prior, which answer and plot like a fit."""
-        return fitting.Run(self._specification, self._layout, self._start, draws, seed).prior()
+        return fitting.Run(
+            self._specification, self._prior_layout, self._start, draws, seed
+        ).prior()
 
     def simulate(self, seed: int = 0) -> tuple[Events | Counts, Posterior]:
         """New data like the model's own, and the one prior draw that is their truth."""
@@ -159,13 +157,14 @@ class CoxProcess:
     def __call__(self) -> None:
         """The model, for NumPyro's `MCMC`, `SVI` and `Predictive`, in the caller's precision."""
         # Predictive masks the whole model, and then wants new counts in place of the data.
-        sample_counts(self._specification, self._layout, numpyro.get_mask() is not False)
+        sample_counts(self._specification, self._prior_layout, numpyro.get_mask() is not False)
 
     @in_float64
     def whitened(self, seed: int = 0) -> Callable[[], None]:
         """The same posterior as a NumPyro model that is nearly a standard normal, for `MCMC`."""
         run = fitting.Run(self._specification, self._layout, self._start, None, seed)
-        return whitened_model(self._specification, run.approximate(100, lambda text: None))
+        fit = run.approximate(100, lambda text: None)
+        return whitened_model(self._specification, run.layout, fit)
 
     def __repr__(self) -> str:
         names = dict.fromkeys(["intercept", *self._specification.covariates])
@@ -188,6 +187,12 @@ def fit_many(models: Iterable[CoxProcess], *, seed: int = 0, **options: Any) -> 
         return first + list(pool.map(fit, range(1, len(models)), models[1:]))
 
 
+def _by_name(values: Any) -> dict[str, Any]:
+    if values is not None and not hasattr(values, "keys"):
+        raise TypeError("Give covariates and coefficients by name, as in {'height': values}.")
+    return {} if values is None else {name: values[name] for name in values.keys()}  # noqa: SIM118
+
+
 def _domain(frame: Frame, bounds: Sequence[tuple[float, float]]) -> Domain:
     return Domain(
         bounds,
@@ -207,6 +212,8 @@ def _seasons(season: Any, drift: bool, frame: Frame, bounds: Any) -> list[Kernel
     axis, kernels = frame.time_for("A season"), []
     for number, period in enumerate(periods, 1):
         name = f"season{number}" if len(periods) > 1 else "season"
+        if isinstance(period, bool):
+            raise ValueError("season= takes a period, such as '1 year', not True or False.")
         kernel: Kernel = Periodic(period=period, dims=(axis,), name=name)
         if drift:
             slow = max(np.ptp(bounds[axis]) / 2, 3 * frame.axes[axis].length(period))

@@ -55,6 +55,10 @@ def spelled(form):
         spelled("%d.%m.%Y %H:%M:%S"),
         spelled("%m/%d/%Y %I:%M:%S %p"),
         spelled("%Y/%m/%d %H:%M:%S"),
+        spelled("%a %d/%m/%Y %H:%M:%S"),
+        spelled("%a %b %d %H:%M:%S +0000 %Y"),
+        "time\n"
+        + "\n".join((TIMES + pd.Timedelta("2h")).strftime("%a %b %d %Y %H:%M:%S GMT+0200")),
         spelled('"%B %d, %Y %H:%M:%S"'),
         spelled("%d %b %Y %H:%M:%S").removeprefix("time\n"),
     ],
@@ -78,6 +82,22 @@ def test_gzip_parquet_years_and_decimal_commas(read):
     assert read("t\n1,5\n2,25\n3").points.tolist() == [1.5, 2.25, 3]
     years = read("year\n1851\n1851\n1853\n1860\n1861\n1870").bin("1 year")
     assert years.counts[:3].tolist() == [2, 0, 1] and years.volume[-1] == pytest.approx(1, abs=0.01)
+
+
+def test_counts_fill_their_window_and_period_ends_close_their_bin(read):
+    flags = ["--count", "n", "--window", "2020-01-01", "2020-09-01", "--missing", "zero"]
+    assert read("t,n\n2020-04-01,5\n2020-05-01,6", *flags).counts.tolist() == [
+        0,
+        0,
+        0,
+        5,
+        6,
+        0,
+        0,
+        0,
+    ]
+    edges = read("t,n\n2020-03-31,5\n2020-06-30,6", "--count", "n").edges
+    np.testing.assert_array_equal(edges, pd.date_range("2020", periods=3, freq="QS"))
 
 
 def test_rows_of_counts_become_bins(read):

@@ -204,3 +204,53 @@ def test_oversized_jobs_are_refused():
         CoxProcess(data, padding=1e12)
     with pytest.raises(ValueError, match="fewer draws"):
         CoxProcess(data).fit(draws=10**7)
+
+
+def test_a_window_that_ends_on_a_date_includes_it():
+    events = Events(
+        pd.date_range("2020-01-01", "2020-01-14").repeat(100), ("2020-01-01", "2020-01-14")
+    )
+    data = events.bin()
+    np.testing.assert_allclose(data.counts / data.effort, 100)
+
+
+def test_quarters_and_durations_keep_their_units():
+    quarters = Events(pd.period_range("2015", periods=12, freq="Q").repeat(500))
+    assert quarters.spread().bin("1 month").counts.min() > 120
+    assert Events(pd.to_timedelta([1.5, 10.25], "D"), unit="day").points.tolist() == [1.5, 10.25]
+
+
+def test_narrow_bins_are_resolved(rng):
+    edges = np.r_[0, np.geomspace(0.5, 300, 12)]
+    counts = rng.poisson(150 * np.diff(np.log(edges + 0.5)))
+    expected = CoxProcess(Counts(counts, edges), k.Matern12(2.0, 50.0)).fit("map").expected_counts()
+    assert abs((expected[0] - counts) / np.sqrt(counts)).max() < 3
+
+
+def test_a_season_within_a_bin_is_integrated():
+    data = Counts(np.full(10, 500), 7 * np.arange(11))
+    prior = CoxProcess(data, k.Periodic(1.0, 1.0, 7.0)).prior(20)
+    integral = 7 * prior.rate(np.linspace(0, 7, 200, endpoint=False)).mean(axis=1)
+    np.testing.assert_allclose(prior.expected_counts()[:, 0], integral, rtol=0.05)
+
+
+def test_missing_bins_bias_no_mean_rate_or_forecast():
+    counts = np.array([[100.0] * 10, [1.0] * 2 + [np.nan] * 8])
+    fit = CoxProcess(Counts(counts, EDGES[:11], groups=["a", "b"]), False).prior(5)
+    np.testing.assert_allclose(fit.mean_rate().draws, fit.rate([5.0])[:, 0])
+    data = Counts([5, 5, np.nan], EDGES[:4], exposure=[10, 20, np.nan])
+    fit = CoxProcess(
+        data, False, intercept=0.0, covariates={"c": [0, 1, 0]}, coefficients={"c": 1.0}
+    ).prior(1)
+    assert fit.forecast(1, covariates={"c": 0}).expected.mean == pytest.approx([20])
+    assert fit.total(covariates={"c": 0}).mean == pytest.approx(30)
+    with pytest.raises(ValueError, match="no covariate 'C'"):
+        fit.rate([1.0], covariates={"C": 0})
+
+
+def test_a_dated_raster_holds_from_each_date_on():
+    months = pd.date_range("2020", periods=13, freq="MS")
+    raster = xr.DataArray(np.arange(12.0) % 2, {"time": months[:-1]})
+    options = {"covariates": {"c": raster}, "coefficients": {"c": 1.0}, "intercept": 0.0}
+    rates = CoxProcess(Counts(np.ones(12), months), False, **options).prior(1).bin_rates()
+    np.testing.assert_allclose(rates[0], np.exp(raster))

@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 
 _MISSING = ("", "na", "n/a", "nan", "null", "none", "#n/a")
-_ORDERED = r"^(\d{1,2})[-./] ?(\d{1,2})[-./] ?(\d{4})"
-_OFFSET = r"(?i):\d\d(?:[.,]\d+)?(?: ?[ap]m)? ?(?:z|utc|gmt|[+-]\d\d(?::?\d\d)?)$"
+_ORDERED = r"^(.*[\s,])?(\d{1,2})[-./] ?(\d{1,2})[-./] ?(\d{4})(.*)$"
+_OFFSET = r"(?i):\d\d(?:[.,]\d+)?(?: ?[ap]m)? ?(?:z|utc|gmt|[+-]\d\d(?::?\d\d)?)(?:$|[ +-])"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,6 +99,9 @@ def times(column: pd.Series, style: Style) -> Any:
     """Dates, or numbers if that is what the column holds. Plain years count as dates."""
     if style.date_format is None and looks_numeric(column):
         values = numbers(column, style)
+        coded = not (values % 1).any() and 1900_01 <= values.min() <= values.max() <= 2200_53
+        if coded and np.ptp(values // 100) and (values % 100).max() <= 53:
+            fail(column, [True], "looks like a year and a month or week. Pass --date-format.")
         spans = ((1000, 2200), (1000_01_01, 2200_12_31))
         if (values % 1).any() or not any(a <= values.min() <= values.max() <= b for a, b in spans):
             return values
@@ -115,7 +118,11 @@ def times(column: pd.Series, style: Style) -> Any:
     dates = pd.DatetimeIndex(pd.concat(_parse(part, style) for part in parts))
     if dates.hasnans:
         advice = "Correct the cell, or describe the dates with --date-format, as in '%d/%m/%y'."
-        fail(column, dates.isna(), f"is not a date with a full year. {advice}")
+        fail(
+            column,
+            dates.isna(),
+            f"is not a date with a full year and, if any, a numeric UTC offset. {advice}",
+        )
     return _localise(column, dates.tz_convert(None), column.str.contains(_OFFSET).to_numpy(), style)
 
 
@@ -125,18 +132,20 @@ def _parse(text: pd.Series, style: Style) -> pd.Series:
     if style.date_format is None and dates.isna().any():
         # Month names and the like. Without a full year, a parser would guess.
         rest = text[dates.isna() & text.str.contains(r"\d{4}")]
+        # The parser would read GMT+0200 the POSIX way, as two hours behind.
+        rest = rest.str.replace(r"(?:GMT|UTC)([+-]\d+)(?: \(.*\))?", r" \1", regex=True)
         dates[rest.index] = pd.to_datetime(rest, format="mixed", **options).dt.as_unit("us")
     return dates.mask(text.str.len() < 4).mask(text.isin(["today", "now"]))
 
 
 def _to_iso(column: pd.Series, style: Style) -> pd.Series:
     """Rewrite 31/12/2020 and 12/31/2020 as 2020-12-31, in one order for the whole column."""
-    ordered = column.str.contains(r"^\d{1,2}[-./] ?\d{1,2}[-./] ?\d{4}")
+    ordered = column.str.contains(r"(?:^|[\s,])\d{1,2}[-./] ?\d{1,2}[-./] ?\d{4}")
     if not ordered.any():
         return column
     first, second = (
-        column[ordered].str.replace(_ORDERED + ".*", part, regex=True).astype(int)
-        for part in (r"\1", r"\2")
+        column[ordered].str.replace(_ORDERED, part, regex=True).astype(int)
+        for part in (r"\2", r"\3")
     )
     day_first = style.day_first
     if day_first is None:
@@ -154,7 +163,8 @@ def _to_iso(column: pd.Series, style: Style) -> pd.Series:
             bad,
             f"is not {order} first. Correct it, or see --day-first and --month-first.",
         )
-    return column.str.replace(_ORDERED, r"\3-\2-\1" if day_first else r"\3-\1-\2", regex=True)
+    iso = r"\1\4-\3-\2\5" if day_first else r"\1\4-\2-\3\5"
+    return column.str.replace(_ORDERED, iso, regex=True)
 
 
 def _localise(column: pd.Series, dates: pd.DatetimeIndex, zoned: np.ndarray, style: Style) -> Any:

@@ -46,6 +46,10 @@ def load(flags: SimpleNamespace) -> tuple[Events | Counts, dict[str, np.ndarray]
     if groups is not None and (blank := groups.isna() | (groups == "")).any():
         cells.fail(groups, blank, "is empty. Give every row a group.")
     window: Any = _limits(flags.window, style) if flags.window else None
+    if flags.count and flags.x and flags.lonlat is None and flags.y.lower().startswith("lat"):
+        raise ValueError(
+            "Counts on a grid of degrees are not projected. Pass --planar to fit them so."
+        )
     if flags.count:
         return *_counts(flags, columns, axes, window, style, notes), notes
     lonlat = flags.lonlat
@@ -123,6 +127,8 @@ def _counts(
                 )
             notes.append(f"Left out {(~keep).sum():,} rows outside the window.")
         cuts = _edges(axis, np.unique(x[keep]), timed)
+        if timed and window is not None:
+            cuts = _extend(axis, cuts, start, end)
         edges.append(axis.decode(cuts))
         index.append(bin_index(cuts, x + 0.01 * np.diff(cuts).min()))
     shape = [len(e) - 1 for e in edges]
@@ -178,6 +184,18 @@ def _counts(
     return data, {name: extras[name] for name in flags.covariate}
 
 
+def _extend(axis: Axis, cuts: np.ndarray, start: float, end: float) -> np.ndarray:
+    """Continue the rows' bins to fill the window."""
+    step = axis.step_of(cuts)
+    width = axis.length(step)
+    before = max(0, math.floor((cuts[0] - start) / width + 0.1))
+    # Calendar steps start from the month or day that holds the given time.
+    nudge = axis.length("3 days" if "month" in step else "3 hours") if isinstance(step, str) else 0
+    earlier = axis.steps(cuts[0] - before * width + nudge, cuts[0] + width, step, align=False)
+    later = axis.steps(cuts[-1], end, step, align=False)[1:] if end > cuts[-1] + 0.5 * width else []
+    return np.r_[earlier[earlier < cuts[0] - width / 2], cuts, later]
+
+
 def _edges(axis: Axis, x: np.ndarray, timed: bool) -> np.ndarray:
     """Edges of the bins that the sorted values `x` stand for, with any that are absent."""
     if len(x) < 2:
@@ -191,11 +209,17 @@ def _edges(axis: Axis, x: np.ndarray, timed: bool) -> np.ndarray:
             np.ptp((days - months).astype(int)) == 0 or ((days + 1).astype("M8[M]") > months).all()
         )
         if step and same_day and gaps.min() > axis.length("27 days"):
-            return axis.steps(x[0], x[-1] + axis.length("1 hour"), f"{step} months", align=False)
+            ends = ((days + 1).astype("M8[M]") > months).all()  # such a date closes its period
+            first = axis.from_clock(months[:1] - (step - 1) * ends)[0]
+            return axis.steps(first, x[-1] + axis.length("1 hour"), f"{step} months", align=False)
         if (clock == days).all():
             step = int(np.gcd.reduce(np.diff(days).astype(int)))
             if np.diff(days).astype(int).min() < 2 * step:
                 return axis.steps(x[0], x[-1] + axis.length("1 hour"), f"{step} days", align=False)
+    if axis.dated and axis.zone is None and gaps.min() > axis.length("22 hours"):
+        hours = np.rint(gaps / axis.length("hour")) % 24
+        if set(hours) - {0} and set(hours) <= {0, 1, 23}:
+            raise ValueError("The rows cross a clock change. Name their zone with --timezone.")
     multiples = np.rint(gaps / gaps.min())
     if abs(gaps / gaps.min() - multiples).max() < 0.05 and multiples.sum() < MAX_BINS:
         width = np.ptp(x) / multiples.sum()

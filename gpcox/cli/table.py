@@ -16,7 +16,8 @@ SAMPLE = 300  # lines looked at to find the header and the delimiter
 _DELIMITERS = "\t;|,"
 _NONE = "\x1f"  # as a delimiter, for a file of one column
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
-_WORDS = rf"{_MONTH}|(mon|tue|wed|thu|fri|sat|sun)[a-z]*|utc|gmt|[ap]m|st|nd|rd|th|[tze]"
+_WEEKDAY = r"(mon|tue|wed|thu|fri|sat|sun)[a-z]*"
+_WORDS = rf"{_MONTH}|{_WEEKDAY}|utc|gmt|[a-z]{1, 2}[sde]t|[ap]m|st|nd|rd|th|[tze]"
 _VALUE = re.compile(rf"(?=.*\d)(?![tze]\d)([-\u2212+\d\s.,:/']|{_WORDS})+", re.IGNORECASE)
 
 

@@ -24,6 +24,10 @@ from gpcox.observations.events import Events
 REFINED_CELLS = 100_000  # automatic refinement stops here; a user's grain may go further
 
 
+def _seasonal(term: Term) -> bool:
+    return any(isinstance(leaf, Periodic) for leaf in term.kernel.leaves())
+
+
 @dataclasses.dataclass(frozen=True)
 class Layout:
     """A model on one particular grid."""
@@ -61,21 +65,43 @@ class Specification:
 
     @property
     def seasonal(self) -> bool:
-        return any(isinstance(leaf, Periodic) for t in self.terms for leaf in t.kernel.leaves())
+        return any(map(_seasonal, self.terms))
+
+    @property
+    def _rich(self) -> bool:
+        """Large counts fix each bin's mean rate, and cannot tell how it varies within the bin."""
+        return not self.pointwise and bool(self.data.counts[self.data.observed].max() > 200)
 
     def grid(self, grain: Sequence[int]) -> Grid:
         data, edges = self.data, []
+        most = (REFINED_CELLS / self.groups) ** (1 / len(data.cuts))
         for axis, cuts in enumerate(data.cuts):
             if data.regions is not None and axis < 2:
                 side = math.sqrt(np.median([region.area for region in data.regions])) / 3
                 cuts = np.linspace(cuts[0], cuts[-1], int(np.clip(np.ptp(cuts) / side, 8, 160)) + 1)
             elif not is_even(cuts):
-                count = min(np.ptp(cuts) / np.median(np.diff(cuts)), 16 * len(cuts))
+                count = min(np.ptp(cuts) / self._narrowest(axis), most)
                 cuts = np.linspace(cuts[0], cuts[-1], round(max(count, len(cuts))) + 1)
             edges.append(cuts)
         cells = self.groups * math.prod(g * (len(cuts) - 1) for g, cuts in zip(grain, edges))
         check_size(cells, "The grid")
         return Grid(tuple(map(subdivide, edges, grain)))
+
+    def _narrowest(self, axis: int) -> float:
+        """The width that uneven bins need resolved. Those with few events can share a cell."""
+        widths = np.diff(self.data.cuts[axis])
+        place = axis - len(self.data.cuts)
+        counts = (
+            np.moveaxis(np.nan_to_num(self.data.counts), place, 0).reshape(len(widths), -1).sum(1)
+        )
+        order = np.argsort(widths)
+        telling = (np.cumsum(counts[order]) > 20) & (np.arange(len(order)) > 0)
+        return float(widths[order][telling].min(initial=np.median(widths)))
+
+    def crowded(self, grid: Grid) -> bool:
+        """Whether uneven bins are so narrow that the grid cannot tell them apart."""
+        axes = range(0 if self.data.regions is None else 2, len(grid.shape))
+        return not self.pointwise and any(grid.spacing[a] > 3 * self._narrowest(a) for a in axes)
 
     def start(self, values: Values) -> Layout:
         """The first layout, for a sample of likely parameter values."""
@@ -87,8 +113,8 @@ class Specification:
             )
             if least and ndim == 1 and self.seasonal:
                 least = max(least, min(int(np.nansum(self.data.counts)) // 4, 30_000))
-            grain = (math.ceil((least / math.prod(shape)) ** (1 / ndim)) or 1,) * ndim
-            grain = self._refine(self._resolve_covariates(grain), values)
+            grain = (math.ceil((least / math.prod(shape)) ** (1 / ndim) - 0.2) or 1,) * ndim
+            grain = self._refine(self._resolve_covariates(self._resolve_seasons(grain)), values)
         return self.build(grain, values)
 
     def revise(self, layout: Layout, values: Values) -> Layout:
@@ -103,9 +129,10 @@ class Specification:
 
     def resolution(self, grid: Grid, values: Values) -> list[float]:
         """Per axis, the number of cells over which the fastest term changes."""
+        # Counts show a season only bin by bin, however sharp it is.
+        terms = [t for t in self.terms if self.pointwise or not _seasonal(t)]
         return [
-            min((term.half_width(values, axis, grid) for term in self.terms), default=math.inf)
-            / step
+            min((term.half_width(values, axis, grid) for term in terms), default=math.inf) / step
             for axis, step in enumerate(grid.spacing)
         ]
 
@@ -115,9 +142,7 @@ class Specification:
         if self.pointwise:
             # Every period repeats a season's cells, so it can do with fewer.
             return (1.5 if self.seasonal else 4.0, 1.5, 1.0)[ndim - 1]
-        # Large counts fix each bin's mean rate, and cannot tell how it varies within the bin.
-        rich = self.data.counts[self.data.observed].max() > 200
-        return 0.0 if rich else 2.0 if ndim == 1 else 0.7
+        return 0.0 if self._rich else 2.0 if ndim == 1 else 0.7
 
     def _refine(self, grain: tuple[int, ...], values: Values) -> tuple[int, ...]:
         """Halve the cells along the worst-resolved axes, until all will do or the limit is met."""
@@ -138,6 +163,20 @@ class Specification:
     def _doubled(self, grain: tuple[int, ...], coarse: Any, limit: int) -> Any:
         cells = self.groups * math.prod(self.grid(grain).shape) * 2 ** sum(coarse)
         return grain if cells > limit else tuple(g * (1 + bool(c)) for g, c in zip(grain, coarse))
+
+    def _resolve_seasons(self, grain: tuple[int, ...]) -> tuple[int, ...]:
+        """Give each period enough cells for a bin's integral over it."""
+        for leaf in (leaf for term in self.terms for leaf in term.kernel.leaves()):
+            periods = [leaf.far(axis) for axis in range(len(grain))]
+            while True:
+                steps = self.grid(grain).spacing
+                coarse = [
+                    isinstance(p, float) and p < 6.5 * step for p, step in zip(periods, steps)
+                ]
+                if (finer := self._doubled(grain, coarse, REFINED_CELLS)) == grain:
+                    break
+                grain = finer
+        return grain
 
     def _resolve_covariates(self, grain: tuple[int, ...]) -> tuple[int, ...]:
         """Refine until the cells hold nearly all the variation of each covariate."""

@@ -132,7 +132,7 @@ class Model(Module):
         last = self.field.bases[-1] if self.field.bases else None
         if isinstance(last, Torus) and isinstance(self.binning, Direct) and last.copies == 1:
             others = self.size - math.prod(last.shape)
-            if last.shape and others <= 32:
+            if last.shape and others <= 32 and not any(last.cubic):
                 return others
         return self.size
 

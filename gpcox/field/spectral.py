@@ -15,6 +15,12 @@ from gpcox.field.hartley import even_transform, hartley, unfold
 from gpcox.kernels.algebra import Kernel
 
 
+def taps(share: Array, cubic: bool) -> dict[int, Array]:
+    """Interpolation weights by node, at a `share` of the way from node 0 to node 1."""
+    nodes = (-1, 0, 1, 2) if cubic else (0, 1)
+    return {i: math.prod((share - j) / (i - j) for j in nodes if j != i) for i in nodes}
+
+
 class Ring(Module):
     """One axis of the torus: `size` nodes, `spacing` apart, from the coordinate `first`."""
 
@@ -41,6 +47,7 @@ class Padded(Ring):
 
     cells: int = static()
     stride: int = static()
+    cubic: bool = static()  # the interpolation between nodes, which is otherwise linear
 
     @property
     def used(self) -> int:
@@ -57,14 +64,15 @@ class Padded(Ring):
         return self.spacing * (np.arange(self.size // 2 + 1) + images)
 
     def emphasis(self) -> Array:
-        return 1 + (1 - self.stride**-2) * np.sin(np.pi * np.fft.rfftfreq(self.size)) ** 2 / 3
+        blur = 0 if self.cubic else (1 - self.stride**-2) / 3
+        return 1 + blur * np.sin(np.pi * np.fft.rfftfreq(self.size)) ** 2
 
     def to_cells(self, values: Array) -> Array:
         if self.stride > 1:
-            share = np.arange(self.stride) / self.stride
-            pairs = [values[..., : self.used], values[..., 1 : self.used + 1]]
-            blend = np.stack([1 - share, share]).astype(values.dtype)
-            values = (namespace(values).stack(pairs, -1) @ blend).reshape(*values.shape[:-1], -1)
+            xp, weights = namespace(values), taps(np.arange(self.stride) / self.stride, self.cubic)
+            near = [xp.roll(values, -node, -1)[..., : self.used] for node in weights]
+            blend = np.stack(list(weights.values())).astype(values.dtype)
+            values = (xp.stack(near, -1) @ blend).reshape(*values.shape[:-1], -1)
         return values[..., : self.cells]
 
 
@@ -102,6 +110,10 @@ class Torus(Basis):
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(ring.size for ring in self.rings if ring is not None)
+
+    @property
+    def cubic(self) -> list[bool]:
+        return [getattr(ring, "cubic", False) for _, ring in self._active]
 
     @property
     def _active(self) -> list[tuple[int, Any]]:
@@ -172,12 +184,12 @@ class Torus(Basis):
                 beyond = np.maximum(-nodes[:, i], nodes[:, i] - ring.used + 1) - 0.501
                 tiles[beyond > 0, i] = (nodes[beyond > 0, i] + margin) // ring.size
                 trust *= np.cos(np.pi / 2 * np.clip(2 * beyond / max(margin, 1), 0, 1)) ** 2
-        values = _interpolate(self.nodes(self.coefficients(latents, spectrum)), nodes)
+        values = _interpolate(self.nodes(self.coefficients(latents, spectrum)), nodes, self.cubic)
         outside = np.isfinite(tiles).any(axis=1)
         for tile in np.unique(tiles[outside], axis=0) if outside.any() else ():
             chosen = (tiles == tile).all(axis=1)
             field, corner = self._unrolled(latents, spectrum, tile, seeds)
-            line = _interpolate(field, nodes[chosen] - corner)
+            line = _interpolate(field, nodes[chosen] - corner, self.cubic)
             values[..., chosen] = line + trust[chosen] * (values[..., chosen] - line)
         return values
 
@@ -203,20 +215,20 @@ class Torus(Basis):
                 white = hartley(latents.reshape(-1, self.copies, *sizes), ndim) / root
             block: list[Any] = [slice(s, s + n) for s, n in zip((shift + opened) * sizes, sizes)]
             noise[(..., *block)] = np.roll(white, margins, axes)
-        taps = even_transform(spectrum.astype(float), self.shape) / root
-        taps = np.pad(taps, [(0, 0)] + [(0, m // 2 - n // 2) for m, n in zip(shape, sizes)])
-        response = unfold(even_transform(taps, shape), shape)[:, None] / math.prod(shape)
+        kernel = even_transform(spectrum.astype(float), self.shape) / root
+        kernel = np.pad(kernel, [(0, 0)] + [(0, m // 2 - n // 2) for m, n in zip(shape, sizes)])
+        response = unfold(even_transform(kernel, shape), shape)[:, None] / math.prod(shape)
         return hartley(response * hartley(noise, ndim), ndim), (home - opened) * sizes - margins
 
 
-def _interpolate(values: Array, nodes: Array) -> Array:
-    """Periodic multilinear interpolation of (draws, copies, *shape) at (n, ndim) node positions."""
-    left = np.floor(nodes).astype(int)
-    share, flat = nodes - left, values.reshape(*values.shape[:2], -1)
+def _interpolate(values: Array, nodes: Array, cubic: list[bool]) -> Array:
+    """Periodic interpolation of (draws, copies, *shape) at (n, ndim) node positions."""
+    left, flat = np.floor(nodes).astype(int), values.reshape(*values.shape[:2], -1)
     result = np.zeros((*values.shape[:2], len(nodes)))
-    for corner in itertools.product((0, 1), repeat=nodes.shape[1]):
-        weight = np.where(corner, share, 1 - share).prod(axis=1)
-        if weight.max(initial=0) > 1e-9:
+    weights = [taps(share, kind) for share, kind in zip((nodes - left).T, cubic)]
+    for corner in itertools.product(*weights):
+        weight = math.prod(along[node] for along, node in zip(weights, corner))
+        if np.any(abs(weight) > 1e-9):
             index = corner and np.ravel_multi_index((left + corner).T, values.shape[2:], "wrap")
             result += weight * np.take(flat, index if corner else [0], axis=-1)
     return result

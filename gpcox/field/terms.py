@@ -13,7 +13,7 @@ from gpcox.arrays import Array
 from gpcox.field.bases import Basis, Slope, Walk
 from gpcox.field.grid import Grid, check_size
 from gpcox.field.hartley import fast_size
-from gpcox.field.spectral import Cycle, Padded, Tiled, Torus
+from gpcox.field.spectral import Cycle, Padded, Tiled, Torus, taps
 from gpcox.kernels import AR1, Brownian, Constant, Linear, Periodic, SquaredExponential, WhiteNoise
 from gpcox.kernels.algebra import DECAYS, FLAT, PERSISTS, Kernel, Leaf, Product, Sum
 from gpcox.kernels.parameters import Slot, bind
@@ -63,17 +63,21 @@ class Term:
         return min([width, *(period / 8 for period in periods if isinstance(period, float))])
 
     def stride_error(
-        self, values: Values, axis: int, grid: Grid, stride: int, events: float
+        self, values: Values, axis: int, grid: Grid, stride: int, cubic: bool, events: float
     ) -> float:
         """The harm, 1 being the most allowed, of interpolating between every `stride`-th cell."""
         ndim, step = len(grid.shape), stride * grid.spacing[axis]
-        half, whole = self.correlation(values, axis, ndim, np.array([step / 2, step])).T
-        missed = (1.5 + whole / 2 - 2 * half) * along(self.kernel, values, axis, ndim, np.zeros(1))[
-            :, 0
-        ]
+        nodes, weights = np.array(list(taps(0.5, cubic).items())).T
+        among, across = (
+            along(self.kernel, values, axis, ndim, step * lags.ravel())
+            for lags in (nodes[:, None] - nodes, nodes - 0.5)
+        )
+        # Midway between nodes: the variance that is lost, and that of the error.
+        full, kept = among[:, 0], among @ np.outer(weights, weights).ravel()
+        lost = ndim * abs(1 - kept / full) * self.share(values, ndim)[:, 0]
+        missed = full + kept - 2 * across @ weights
         per_node = events * stride**ndim / math.prod(grid.shape)
-        blur = ndim * (1 - whole) * self.share(values, ndim)[:, 0]
-        return float(max(np.median(blur) / 0.016, np.quantile(missed, 0.8) * per_node / 0.02))
+        return float(max(np.median(lost) / 0.012, np.quantile(missed, 0.8) * per_node / 0.02))
 
 
 def along(kernel: Kernel, values: Values, axis: int, ndim: int, lags: Array) -> Array:
@@ -159,7 +163,9 @@ class Site:
     events: float = 0.0
     clock: Callable[[int, Array], Array] = lambda axis, x: x
 
-    def basis(self, term: Term, values: Values) -> Basis:
+    def basis(self, term: Term, values: Values, level: float | None = None) -> Basis:
+        """Padded for a share `level` of the values. A long tail is cheap only in one dimension."""
+        level = level or (0.9 if len(self.grid.shape) == 1 else 0.75)
         copies, grid = self.groups if term.grouped else 1, self.grid
         if term.trend is not None:
             kind, axis, origin = term.trend
@@ -171,14 +177,24 @@ class Site:
                 len(grid.shape),
             )
         axes = range(len(grid.shape))
-        fine = Torus(copies, tuple(self._ring(term, values, axis, False) for axis in axes))
-        if fine.size < 8192 or self.padding is not None:
-            return fine
-        # A long length scale needs much padding but few nodes.
-        coarse = Torus(copies, tuple(self._ring(term, values, axis, True) for axis in axes))
-        return coarse if coarse.size < 0.4 * fine.size else fine
 
-    def _ring(self, term: Term, values: Values, axis: int, coarse: bool) -> Any:
+        def torus(coarse: bool, cubic: bool) -> Torus:
+            rings = (self._ring(term, values, axis, level, coarse, cubic) for axis in axes)
+            return Torus(copies, tuple(rings))
+
+        fine = torus(False, False)
+        if fine.size < 4096 or self.padding is not None:
+            return fine
+        # A long length scale needs much padding but few nodes. Cubic interpolation needs the
+        # fewest, but costs more a cell, so it is for grids that are nearly all padding.
+        coarse = torus(True, False)
+        if coarse.size > 4 * copies * math.prod(grid.shape):
+            coarse = torus(True, True)
+        return coarse if coarse.size < 0.5 * fine.size else fine
+
+    def _ring(
+        self, term: Term, values: Values, axis: int, level: float, coarse: bool, cubic: bool
+    ) -> Any:
         grid, far = self.grid, term.kernel.far(axis)
         cells, step, centres = grid.shape[axis], grid.spacing[axis], grid.centres(axis)
         if far == FLAT:
@@ -186,24 +202,24 @@ class Site:
         if far != DECAYS:
             return self._season(term, values, axis)
         stride = 1
-        while coarse and stride < cells:
-            if term.stride_error(values, axis, grid, 2 * stride, self.events) > 0.5:
+        for wider in (2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256, 512, 1024) if coarse else ():
+            if term.stride_error(values, axis, grid, wider, cubic, self.events) > 0.6:
                 break
-            stride *= 2
+            stride = wider
         if self.padding is None:
             gaps = cells * step * 2 ** np.arange(-6, 10, 1 / 3)
-            # Padding for a long tail of length scales is cheap only in one dimension.
-            level = 0.9 if len(grid.shape) == 1 else 0.75
             enough = (
                 np.quantile(term.wrap_error(values, axis, grid, gaps), level, axis=0) < TOLERANCE
             )
             gap = gaps[enough.argmax() if enough.any() else -1]
         else:
             gap = 2 * self.padding[axis]
-        size = fast_size(math.ceil((cells + gap / step) / stride - 1e-6) + 2 * (stride > 1))
+        size = fast_size(math.ceil((cells + gap / step) / stride - 1e-6) + 3 * (stride > 1))
         check_size(size / (1 if coarse or self.padding else 8), "The padded grid")
         response = self._response(axis, size, step * stride)
-        return Padded(float(centres[0]), step * stride, response, size, cells, stride)
+        return Padded(
+            float(centres[0]), step * stride, response, size, cells, stride, cubic and stride > 1
+        )
 
     def _season(self, term: Term, values: Values, axis: int) -> Any:
         period, clock = term.kernel.far(axis), self.clock(axis, self.grid.centres(axis))
@@ -211,12 +227,14 @@ class Site:
         nodes = (clock - clock[0]) / period * size
         starts = np.flatnonzero(np.diff(np.rint(nodes), prepend=-2) != 1)
         slip = abs(nodes - np.rint(nodes)).max() * period / size
+        width = term.half_width(values, axis, self.grid)
         whole = abs(size * self.grid.spacing[axis] / period - 1) < 2e-4
         if (
             whole
             and 3 < size < len(clock)
             and len(starts) <= 16
-            and slip < 0.15 * term.half_width(values, axis, self.grid)
+            and slip < 0.15 * width
+            and width > 1.4 * period / size
         ):
             runs = zip(
                 (np.rint(nodes[starts]) % size).astype(int).tolist(),
@@ -268,7 +286,11 @@ class Site:
             if isinstance(ring, Cycle) and 2 * ring.size < self._cycle_size(term, values, axis):
                 return False
             strided = isinstance(ring, Padded) and ring.stride > 1
-            if strided and term.stride_error(values, axis, self.grid, ring.stride, self.events) > 1:
+            if (
+                strided
+                and term.stride_error(values, axis, self.grid, ring.stride, ring.cubic, self.events)
+                > 1
+            ):
                 return False
         typical, high = np.quantile(
             self.wrap_error(term, basis, values), [0.5, 0.9 if len(self.grid.shape) == 1 else 0.7]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import datetime
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -12,6 +13,7 @@ import jax
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+from numpyro.distributions import transforms
 
 from gpcox.arrays import Array, Module, namespace, static
 from gpcox.kernels.algebra import DECAYS, Kernel, Leaf, Product
@@ -190,15 +192,28 @@ def _complete(leaf: Leaf, key: str, value: Any, domain: Domain, fraction: float)
         origins = value if isinstance(value, tuple) else (value,) * len(axes)
         if value is None:
             return None
-        return tuple(domain.place(origin, a) for origin, a in zip(origins, axes))
+        return tuple(domain.place(origin, a) for origin, a in zip(origins, axes, strict=True))
 
     is_length = key in ("period", "step") or (key == "lengthscale" and leaf.far(axes[0]) == DECAYS)
 
+    several = len(axes) > 1
+
     def automatic(axes: Sequence[int]) -> Any:
-        if is_length:
-            return dist.LogNormal(
-                math.log(fraction * domain.extent(axes)), 1.2 if len(domain.bounds) == 1 else 1.0
+        if is_length and domain.anchored and several:
+            # Padding grows as a power of the length scale. Beyond this bound the data could
+            # hardly tell a longer one from a smaller scale.
+            top = 0.5 if len(domain.bounds) == 2 else 0.4
+            steps = [
+                transforms.SigmoidTransform(),
+                transforms.AffineTransform(
+                    0.0, top * domain.extent(axes), dist.constraints.unit_interval
+                ),
+            ]
+            return dist.TransformedDistribution(
+                dist.Normal(math.log(fraction / (top - fraction)), 1.2), steps
             )
+        if is_length:
+            return dist.LogNormal(math.log(fraction * domain.extent(axes)), 1.2)
         if key == "scale":
             power = 0.5 if isinstance(leaf, Brownian) else 1.0 if isinstance(leaf, Linear) else 0.0
             return dist.Exponential(domain.extent(axes) ** power / domain.size)
@@ -227,6 +242,8 @@ def _complete(leaf: Leaf, key: str, value: Any, domain: Domain, fraction: float)
             )
         return tuple(complete(part, [axis]) for part, axis in zip(value, axes))
     families = [domain.families[axis] for axis in axes]
+    if is_length and len(set(families)) > 1 and isinstance(value, str | datetime.timedelta):
+        raise ValueError(f"{key}={value!r} suits only the time axis. Give one value per axis.")
     if value is None and is_length and len(set(families)) > 1:
         shared = {f: automatic([a for a, g in zip(axes, families) if g == f]) for f in families}
         return tuple(shared[family] for family in families)

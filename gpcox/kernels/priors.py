@@ -38,26 +38,38 @@ class Prior(Module):
 
     @classmethod
     def of(cls, name: str, distribution: Any, low: float, high: float) -> Prior:
-        """Check a user's distribution, and cut it to the parameter's range."""
+        """Check a user's distribution. A normal one is cut to the parameter's range."""
         if distribution.shape() != () or distribution.support.is_discrete:
             raise ValueError(
                 f"The prior of {name} must be a continuous distribution of one number, "
                 f"not a {type(distribution).__name__} of shape {distribution.shape()}."
             )
-        low = max(low, float(getattr(distribution.support, "lower_bound", -math.inf)))
-        high = min(high, float(getattr(distribution.support, "upper_bound", math.inf)))
+        if type(distribution) is dist.Normal and low > -math.inf:
+            top = high if high < math.inf else None
+            distribution = dist.TruncatedNormal(
+                distribution.loc, distribution.scale, low=low, high=top
+            )
+        least = float(getattr(distribution.support, "lower_bound", -math.inf))
+        most = float(getattr(distribution.support, "upper_bound", math.inf))
+        if least < low or most > high:
+            raise ValueError(
+                f"The {type(distribution).__name__} prior of {name} reaches outside {low} to "
+                f"{high}. Choose one within that range, such as LogNormal or Uniform."
+            )
         if type(distribution) in _QUANTILES:
             values = _QUANTILES[type(distribution)](distribution, ndtr(_SCORES))
+        elif type(getattr(distribution, "base_dist", None)) is dist.Normal and hasattr(
+            distribution, "transforms"
+        ):
+            values = _QUANTILES[dist.Normal](distribution.base_dist, ndtr(_SCORES))
+            for transform in distribution.transforms:
+                values = transform(values)
+            values = np.sort(np.asarray(values))
         else:
             draws = np.asarray(distribution.sample(jax.random.key(0), (50_000,)), float)
             values = np.quantile(draws, ndtr(_SCORES))
-        inside = (values > low) & (values < high)
-        if inside.sum() < 10:
-            raise ValueError(f"The prior of {name} has next to no mass from {low} to {high}.")
-        levels = ndtr(_SCORES[inside])
-        levels = (levels - levels[0]) / (levels[-1] - levels[0])
-        values = values if inside.all() else np.interp(ndtr(_SCORES), levels, values[inside])
-        prior = cls(distribution, low, high, 0.0, 1.0, values, (low > -math.inf, high < math.inf))
+        bounded = (least > -math.inf, most < math.inf)
+        prior = cls(distribution, least, most, 0.0, 1.0, values, bounded)
         below, centre, above = prior.coordinate(prior.quantile(np.array([-1.0, 0.0, 1.0])))
         return prior.replace(centre=float(centre), spread=float(above - below) / 2)
 
@@ -71,9 +83,7 @@ class Prior(Module):
         if all(self.bounded):
             up, down = -xp.logaddexp(0.0, -u), -xp.logaddexp(0.0, u)
             return self.low + (self.high - self.low) * xp.exp(up), up + down
-        if any(self.bounded):
-            return (self.low + xp.exp(u) if self.bounded[0] else self.high - xp.exp(u)), u
-        return u, 0.0
+        return self.low + xp.exp(u), u  # every kernel parameter has a lower bound
 
     def value(self, t: Array) -> Array:
         return self._transform(t)[0]
@@ -89,13 +99,10 @@ class Prior(Module):
 
     def log_density(self, t: Array) -> Array:
         """The log density of `t`, up to a constant."""
-        if type(self.distribution) in (dist.LogNormal, dist.Normal) and self._whole():
+        if type(self.distribution) is dist.LogNormal:
             return -(t**2) / 2
         value, log_jacobian = self._transform(t)
         return self.distribution.log_prob(value) + log_jacobian
-
-    def _whole(self) -> bool:
-        return self.bounded == (isinstance(self.distribution, dist.LogNormal), False)
 
 
 def components(distribution: Any) -> tuple[Any, ...]:
@@ -103,6 +110,10 @@ def components(distribution: Any) -> tuple[Any, ...]:
     (size,) = distribution.shape()
     while isinstance(distribution, dist.Independent | dist.ExpandedDistribution):
         distribution = distribution.base_dist
+    if not all(hasattr(distribution, key) for key in distribution.arg_constraints) or hasattr(
+        distribution, "low"
+    ):
+        raise ValueError("Give this prior as a tuple, with one distribution for each axis.")
     return tuple(
         type(distribution)(
             **{

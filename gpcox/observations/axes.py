@@ -42,6 +42,13 @@ def duration(value: Any) -> tuple[float, str]:
     return micro / MICROSECONDS[unit], unit
 
 
+def _unit(name: str) -> str:
+    number, unit = duration(name)
+    if number != 1:
+        raise ValueError(f"unit={name!r} must be one of {', '.join(MICROSECONDS)}.")
+    return unit
+
+
 def is_duration(value: Any) -> bool:
     return isinstance(value, str | datetime.timedelta | np.timedelta64)
 
@@ -49,7 +56,12 @@ def is_duration(value: Any) -> bool:
 def is_dates(values: Any) -> bool:
     dtype = values.dtype if hasattr(values, "dtype") else np.asarray(values).dtype
     if dtype.kind in "OUT" and np.size(values):
-        return not isinstance(np.asarray(values).flat[0], numbers.Number | None)
+        known = (
+            value
+            for value in np.asarray(values).flat
+            if value is not None and str(value) not in ("nan", "<NA>")
+        )
+        return not isinstance(next(known, 0), numbers.Number)
     return dtype.kind == "M"
 
 
@@ -89,8 +101,8 @@ def _stamp(value: Any, row: int) -> Any:
         return pd.to_datetime(value, format="ISO8601")
     except ValueError:
         raise ValueError(
-            f"Row {row} holds {str(value)!r}, which is no ISO date such as '2020-12-31'. "
-            "Convert the dates first, with pandas.to_datetime."
+            f"Row {row} holds {str(value)!r}, which is no number and no ISO date such as "
+            "'2020-12-31'. Give plain coordinates, or convert dates with pandas.to_datetime."
         ) from None
 
 
@@ -119,13 +131,14 @@ class Axis:
                 values, zone = instants(sample, zone)
                 dates.append(values[~np.isnat(values)].astype(np.int64))
         if not dates:
-            return cls(name, unit or "")
+            spans = any(np.asarray(sample).dtype.kind == "m" for sample in samples)
+            return cls(name, _unit(unit or "second") if spans else unit or "")
         known = np.concatenate(dates)
         first, span = (int(known.min()), np.ptp(known)) if known.size else (0, 0)
         # The longest unit of which the data hold enough for the rate to read naturally.
         enough = {"year": 8, "day": 5, "hour": 3, "minute": 5, "second": 0}
         unit = unit or next(u for u, n in enough.items() if span >= n * MICROSECONDS[u])
-        unit = duration(unit)[1]
+        unit = _unit(unit)
         return cls(name, unit, 0 if unit == "year" else first, zone)
 
     @property
@@ -138,7 +151,7 @@ class Axis:
             if self.dated and self.unit != "year" and np.size(values):
                 raise ValueError(f"The axis {self.name!r} holds dates. Give dates, not numbers.")
             if np.asarray(values).dtype.kind == "m":
-                return np.ravel(values) / np.timedelta64(1, "s")
+                return np.ravel(values) / np.timedelta64(1, "us") / MICROSECONDS[self.unit]
             return np.asarray(values, dtype=float).ravel()
         if self.origin is None:
             raise ValueError(f"The axis {self.name!r} holds numbers. Give numbers, not dates.")
@@ -210,12 +223,12 @@ class Axis:
         if align:
             first -= (first.astype(np.int64) + 3 * (unit == "week")) % stride  # from a Monday
         if unit in ("year", "month", "week", "day"):
-            edges = self._from_clock(first + stride * np.arange(count + 3))
+            edges = self.from_clock(first + stride * np.arange(count + 3))
         else:
-            edges = self._from_clock(np.array([first]))[0] + width * np.arange(count + 3)
+            edges = self.from_clock(np.array([first]))[0] + width * np.arange(count + 3)
         return edges[: max(1, int(np.searchsorted(edges, stop - 1e-6 * width))) + 1]
 
-    def _from_clock(self, dates: np.ndarray) -> np.ndarray:
+    def from_clock(self, dates: np.ndarray) -> np.ndarray:
         if self.zone is None:
             return self.encode(dates)
         import pandas as pd

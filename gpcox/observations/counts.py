@@ -49,6 +49,9 @@ class Counts:
         per_axis = list(edges) if nested else [edges]
         if any(np.ndim(e) != 1 for e in per_axis):
             raise ValueError(f"edges={edges!r:.80} must be an array, or a tuple of one per axis.")
+        names = [names] if isinstance(names, str) else names
+        if groups is not None and hasattr(counts, "index") and set(counts.index) == set(groups):
+            counts = counts.loc[list(groups)]
         frame = Frame.of(names or [""] * len(per_axis), [[e] for e in per_axis], unit, timezone)
         cuts = tuple(checked_edges(axis, e) for axis, e in zip(frame.axes, per_axis, strict=True))
         self._place(frame, Window.of(window, frame, [c[[0, -1]] for c in cuts]), cuts, None, groups)
@@ -100,11 +103,13 @@ class Counts:
 
     def _place(self, frame: Frame, window: Window, cuts: Any, regions: Any, groups: Any) -> None:
         self.frame, self.window, self.cuts, self.regions = frame, window, cuts, regions
-        self.groups = None if groups is None else tuple(np.asarray(groups).tolist())
+        self.groups = None if groups is None else plain_labels(groups)
         if self.groups is not None and len(set(self.groups)) != len(self.groups):
             raise ValueError(f"groups={self.groups!r:.80} repeats a label. Give each group once.")
 
     def _fill(self, counts: Any, exposure: Any, live_time: Any) -> None:
+        if hasattr(counts, "to_numpy") and hasattr(counts, "isna"):
+            counts = counts.to_numpy(float, na_value=np.nan)
         self.counts = np.ma.filled(np.ma.array(counts, dtype=float, copy=True), np.nan)
         if self.counts.shape != self.shape:
             raise ValueError(
@@ -124,10 +129,12 @@ class Counts:
         self.exposure = self.per_bin("exposure", 1.0 if exposure is None else exposure) / areas
         self.live = np.ones(self.shape)
         if live_time is not None:
+            time = self.frame.time_for("live_time")
+            widths = np.diff(self.cuts[time]).reshape(-1, *[1] * (len(self.cuts) - 1 - time))
             if is_duration(np.ravel(live_time)[0]):
-                lengths = [self.frame.axes[-1].length(v) for v in np.ravel(live_time)]
+                lengths = [self.frame.axes[time].length(v) for v in np.ravel(live_time)]
                 live_time = np.reshape(lengths, np.shape(live_time))
-            self.live = self.per_bin("live time", live_time) / np.diff(self.cuts[-1])
+            self.live = self.per_bin("live time", live_time) / widths
             refuse("live fraction", self.live, self.live > 1 + 1e-6, "It cannot exceed the bin.")
         for name, factor in (("exposure", self.exposure), ("live time", self.live)):
             usable = np.isfinite(factor) & (factor >= 0)
@@ -140,18 +147,23 @@ class Counts:
 
     def exposed(self, exposure: Any) -> Counts:
         """The same bins and counts with another exposure."""
+        if not self.weighted:
+            raise ValueError("The data have no exposure, so the rate is not per unit of one.")
         new = self.replace()
         new._fill(self.counts, exposure, None)
         return new
 
     def per_bin(self, name: str, values: Any) -> np.ndarray:
         """`values` as a new array of the counts' shape."""
+        index = getattr(values, "index", None)
+        if getattr(getattr(index, "dtype", None), "kind", "") == "M":
+            values = values.sort_index()  # bins run forward in time
         try:
             return np.array(np.broadcast_to(np.asarray(values, float), self.shape))
         except ValueError:
             raise ValueError(
-                f"The {name} has shape {np.shape(values)}, and must be numbers that fit the "
-                f"counts' shape {self.shape}."
+                f"The {name} must be numbers that fit the counts' shape {self.shape}, but has "
+                f"shape {np.shape(values)} and type {np.asarray(values).dtype}."
             ) from None
 
     def replace(self, **changes: Any) -> Counts:
@@ -221,7 +233,7 @@ class Counts:
 
 
 def future_bins(data: Counts, horizon: Any, step: Any = None) -> Counts:
-    """Unobserved bins from the end of the data to `horizon`, with the last bin's exposure."""
+    """Unobserved bins from the end of the data to `horizon`, with the last known exposure."""
     index = data.frame.time_for("A forecast")
     axis, start = data.frame.axes[index], data.window.bounds[index][1]
     try:
@@ -244,8 +256,20 @@ def future_bins(data: Counts, horizon: Any, step: Any = None) -> Counts:
         edges, stop = edges[: near[0] + 2], edges[near[0] + 1]
     cuts = [np.clip(edges, start, stop) if i == index else c for i, c in enumerate(data.cuts)]
     bins = Counts.blank(data, cuts, data.window.along(index, start, stop), data.regions)
-    last = np.take(data.exposure, [-1], index - len(cuts))
+    place = index - len(cuts)
+    latest = (
+        data.exposure.shape[place]
+        - 1
+        - np.flip(data.exposure > 0, place).argmax(place, keepdims=True)
+    )
+    last = np.take_along_axis(data.exposure, latest, place)
     return bins.replace(exposure=bins.exposure * last, weighted=data.weighted)
+
+
+def plain_labels(labels: Any) -> tuple[Any, ...]:
+    """Labels that a file can hold: numbers, or else text."""
+    items = np.asarray(labels).tolist() if not hasattr(labels, "tolist") else labels.tolist()
+    return tuple(item if isinstance(item, str | int | float) else str(item) for item in items)
 
 
 def extent(data: Any) -> str:

@@ -43,7 +43,7 @@ def at_points(name: str, covariate: Any, frame: Frame, x: np.ndarray, needed: An
 
 
 def _look_up(name: str, raster: Any, frame: Frame, x: np.ndarray, needed: Any) -> tuple[Any, Any]:
-    """The value of the pixel that holds each point. A raster's coordinates are pixel centres."""
+    """The value of the pixel that holds each point. Numbers label the centres of pixels."""
     names = [axis.name for axis in frame.axes]
     aliases = {"x": 0, "lon": 0, "longitude": 0, "y": 1, "lat": 1, "latitude": 1}
     aliases |= {"time": frame.time or 0} | {key: i for i, key in enumerate(names)}
@@ -58,13 +58,18 @@ def _look_up(name: str, raster: Any, frame: Frame, x: np.ndarray, needed: Any) -
             )
         centres = frame.axes[index].encode(raster.indexes[dim])
         order = np.argsort(centres)
-        ends = centres[order][[0, -1]] + np.diff(centres[order])[[0, -1]] * (-1.01, 1.01)
+        centres, dated = centres[order], frame.axes[index].dated
+        # A date labels the start of its period.
+        borders = centres[1:] if dated else midpoints(centres)
+        ends = centres[[0, -1]] + np.diff(centres)[[0, -1]] * (
+            (-0.01, 1.12) if dated else (-1.01, 1.01)
+        )
         if (needed & ((x[:, index] < ends[0]) | (x[:, index] > ends[1]))).any():
             raise ValueError(
                 f"The raster {name!r} does not cover the window along {dim!r}. "
                 "Extend the raster, or shrink the window."
             )
-        pixels.append(order[np.searchsorted(midpoints(centres[order]), x[:, index])])
+        pixels.append(order[np.searchsorted(borders, x[:, index], "right")])
     values = np.asarray(raster, float)[tuple(pixels)]
     for key in ("_FillValue", "nodata", "missing_value"):
         values[values == raster.attrs.get(key)] = np.nan

@@ -10,7 +10,7 @@ import numpy as np
 
 from gpcox.observations import precision
 from gpcox.observations.axes import Frame, columns, is_duration
-from gpcox.observations.counts import Counts, checked_edges, extent
+from gpcox.observations.counts import Counts, checked_edges, extent, plain_labels
 from gpcox.observations.windows import Edges, Window, split
 
 MAX_BINS = 20_000_000
@@ -60,6 +60,8 @@ class Events:
     ) -> None:
         names, values = columns(points)
         limits = split(window, len(values))[1]
+        if lonlat and names[0].lower().startswith("lat"):
+            raise ValueError(f"The first column is {names[0]!r}. Put longitude before latitude.")
         if lonlat:
             names[:2] = [name or default for name, default in zip(names, ("longitude", "latitude"))]
         samples = [[v] if given is None else [v, given] for v, given in zip(values, limits)]
@@ -72,6 +74,7 @@ class Events:
         self.window = Window.of(window, self.frame, spans)
         if any(not high > low for low, high in self.window.bounds):
             raise ValueError(f"{len(x)} events span no window. Give one, as window=(start, end).")
+        self.window = precision.include_last_step(self.window, self.frame, x, self.ticks)
         inside = self.window.contains(x)
         self.left_out = int((~inside).sum())
         if self.left_out and not crop:
@@ -84,7 +87,7 @@ class Events:
             )
         self.groups, member = _labels("groups", groups, len(x))
         if not isinstance(trials, numbers.Number):
-            trials = len(_labels("trials", trials, len(x))[0] or [0])
+            trials = _count_trials(_labels("trials", trials, len(x))[1], member)
         if not isinstance(trials, numbers.Integral) or trials < 1:
             raise ValueError(f"trials={trials!r} must be a whole number, or a label per event.")
         self.trials = int(trials)
@@ -210,6 +213,19 @@ class Events:
         return f"<Events: {len(self):,} events, {extent(self)}{cropped}>"
 
 
+def _count_trials(trial: np.ndarray, member: np.ndarray) -> int:
+    """Every group counts as watched in every trial, so groups must not have trials of their own."""
+    table = np.zeros((member.max(initial=0) + 1, trial.max(initial=0) + 1))
+    np.add.at(table, (member, trial), 1)
+    if ((table == 0) & (table.mean(axis=1, keepdims=True) > 12)).any() and len(table) > 1:
+        raise ValueError(
+            "Some groups have many events in some trials and none in others, as if they were not "
+            "watched there. Give Counts with the number of trials as each group's exposure, or, "
+            "if all were watched, trials as a number."
+        )
+    return table.shape[1]
+
+
 def _labels(name: str, labels: Any, size: int) -> tuple[tuple[Any, ...] | None, np.ndarray]:
     if labels is None:
         return None, np.zeros(size, np.int16)
@@ -220,5 +236,4 @@ def _labels(name: str, labels: Any, size: int) -> tuple[tuple[Any, ...] | None, 
     member, unique = pd.factorize(pd.Series(labels), sort=True)
     if (member < 0).any():
         raise ValueError(f"Row {member.argmin()} of {name} is missing. Give each event a label.")
-    plain = (u if isinstance(u, str | int | float) else str(u) for u in unique.tolist())
-    return tuple(plain), member.astype(np.int32)
+    return plain_labels(unique), member.astype(np.int32)

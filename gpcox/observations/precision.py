@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from gpcox.observations.axes import Axis
-from gpcox.observations.windows import bin_index, slack
+from gpcox.observations.axes import Axis, Frame
+from gpcox.observations.windows import Window, bin_index, slack
 
 _CALENDAR = {"Y": "1 year", "M": "1 month", "D": "1 day", "h": "1 hour", "m": "1 minute"}
 
@@ -17,8 +17,15 @@ def tick(axis: Axis, x: np.ndarray) -> str | float | None:
         dates = axis.decode(x[:: max(1, len(x) // 100_000)], clock=True)
         for code, name in _CALENDAR.items():
             # A few round dates may be chance, so months and years need more evidence.
-            enough = code not in "YM" or len(np.unique(dates)) >= 5
+            enough = code not in "YM" or len(np.unique(dates)) >= 3 or len(dates) > 20
             if enough and (dates == dates.astype(f"M8[{code}]")).all():
+                months = np.unique(dates.astype("M8[M]").astype(int))
+                if (
+                    code == "M"
+                    and len(months) > 3
+                    and (every := np.gcd.reduce(np.diff(months))) > 1
+                ):
+                    return f"{every} months"
                 coarser = step is not None and code not in "YM" and step > 1.5 * axis.length(name)
                 return step if coarser else name
     return step
@@ -41,9 +48,9 @@ def _lattice(x: np.ndarray) -> float | None:
 
 def _ends(axis: Axis, x: np.ndarray, step: str | float) -> np.ndarray:
     """Where the recording step that starts at each `x` ends."""
-    if step not in ("1 year", "1 month", "1 day"):
+    if not str(step).endswith(("year", "month", "months", "day")):
         return x + axis.length(step)
-    edges = axis.steps(x.min(), x.max() + 1.5 * axis.length(step), step)
+    edges = axis.steps(x.min(), x.max() + 1.5 * axis.length(step), step, align=False)
     return edges[bin_index(edges, x) + 1]
 
 
@@ -53,6 +60,19 @@ def span(axis: Axis, x: np.ndarray, step: str | float | None) -> tuple[float, fl
         return 0.0, 0.0
     last = x.max(keepdims=True)
     return float(x.min()), float((_ends(axis, last, step) if step else last)[0])
+
+
+def include_last_step(window: Window, frame: Frame, x: np.ndarray, ticks: Any) -> Window:
+    """An interval that ends on the date of an event runs to the end of that date."""
+    intervals = [pairs.copy() for pairs in window.intervals]
+    for axis, pairs, values, step in zip(frame.axes, intervals, x.T, ticks):
+        if axis.dated and step:
+            ends = pairs[:, 1]
+            hit = np.isin(ends, values) & ~np.isin(ends, pairs[:, 0])
+            if hit.any():
+                limit = np.r_[pairs[1:, 0], np.inf][hit]
+                ends[hit] = np.minimum(_ends(axis, ends[hit], step), limit)
+    return Window(tuple(intervals), window.polygon)
 
 
 def spread(events: Any) -> np.ndarray:

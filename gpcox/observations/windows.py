@@ -94,8 +94,10 @@ class Window:
                     "Merge them into one."
                 )
             intervals.append(pairs.astype(float))
-        if polygon is None and (frame.centre is None or limits[0] is None):
+        if polygon is None and (frame.centre is None or limits[0] is limits[1] is None):
             return cls(tuple(intervals))
+        if polygon is None and any(end is None for pair in limits[:2] for end in pair or [None]):
+            raise ValueError("A window in degrees needs all four limits, or a polygon.")
         import shapely
 
         from gpcox.observations import polygons

@@ -25,9 +25,9 @@ class Forecast:
     counts: Estimate
 
     def to_frame(self, level: float = 0.95) -> Any:
-        """A row per bin: the expected count, and an interval for the count itself."""
+        """A row per bin: the median expected count, and an interval for the count itself."""
         table = self.counts.to_frame(level).drop(columns=["mean", "sd"])
-        table.insert(len(self.counts.coords), "expected", self.expected.mean.ravel())
+        table.insert(len(self.counts.coords), "expected", self.expected.median.ravel())
         return table
 
     def __repr__(self) -> str:
@@ -142,24 +142,30 @@ class Answers(Fit):
     def region(self, window: Any) -> Window:
         own = self.data.window
         region = Window.of(window, self.data.frame, own.bounds)
-        if own.polygon is None:
+        if own.polygon is None and region.polygon is None:
             return region
-        return Window(region.intervals, own.polygon & (region.polygon or region.footprint()))
+        shapes = [w.footprint() if w.polygon is None else w.polygon for w in (own, region)]
+        return Window(region.intervals, shapes[0] & shapes[1])
 
-    def _integral(self, window: Any, group: Any, covariates: Covariates) -> tuple[Any, Any]:
-        """The expected total (draws,) in a window, and the effort there."""
+    def _own(self, covariates: Covariates) -> dict[str, Any]:
+        """The data's per-bin covariates, with any that the user gives in their place."""
+        effects = [effect for effect in self.field.effects[1:] if effect.on_bins]
+        own = {e.name: (e.values + e.centre).reshape(self.data.shape) for e in effects}
+        return own | dict(covariates or {})
+
+    def _integral(self, window: Any, covariates: Covariates) -> tuple[Any, Any]:
+        """The expected totals (draws, groups) in a window, and the effort (groups,) there."""
         data = self.data
-        if window is None:
+        if window is None and covariates:
+            expected, effort = (
+                a * data.observed for a in self.predict(data, self._own(covariates))
+            )
+        elif window is None:
             expected, effort = self.expected_counts() * data.observed, data.effort * data.observed
         else:
             region = self.region(window)
-            own = {
-                effect.name: (effect.values + effect.centre).reshape(data.shape)
-                for effect in self.field.effects[1:]
-                if effect.on_bins and effect.name not in (covariates or {})
-            }
-            if data.weighted or own:
-                covariates = {**own, **(covariates or {})}
+            if data.weighted or self._own(None).keys() - set(covariates or ()):
+                covariates = self._own(covariates)
                 span = Window(tuple(cuts[None, [0, -1]] for cuts in data.cuts))
                 if data.regions is None and not span.contains(np.array(region.bounds).T).all():
                     raise ValueError(
@@ -171,25 +177,27 @@ class Answers(Fit):
                 bins = bins.replace(exposure=bins.exposure * data.exposure.max())
             expected, effort = self.predict(bins, covariates)
         groups = self.field.shape[0]
-        effort = effort.reshape(1, groups, -1).sum(axis=2)
-        effort = self.pick(effort, group, 1.0 if data.weighted else 1 / groups)
-        if not effort[0] > 0:
+        if not effort.any():
             raise ValueError(f"The window {window!r:.80} lies wholly outside the study region.")
-        return self.pick(expected.reshape(self.draws, groups, -1).sum(axis=2), group), effort
+        return expected.reshape(self.draws, groups, -1).sum(2), effort.reshape(groups, -1).sum(1)
 
     def total(
         self, window: Any = None, group: Any = None, covariates: Covariates = None
     ) -> Estimate:
         """The expected number of events in a window, by default over all that was observed."""
-        return Estimate(self._integral(window, group, covariates)[0], "expected total", "events")
+        return Estimate(
+            self.pick(self._integral(window, covariates)[0], group), "expected total", "events"
+        )
 
     def mean_rate(
         self, window: Any = None, group: Any = None, covariates: Covariates = None
     ) -> Estimate:
         """The average rate in a window."""
-        return Estimate(
-            np.divide(*self._integral(window, group, covariates)), "mean rate", self.unit
-        )
+        totals, effort = self._integral(window, covariates)
+        rates = totals / np.where(effort > 0, effort, np.nan)
+        shares = effort / effort.sum() if self.data.weighted else 1.0
+        rates = self.pick(rates if group is not None else np.nan_to_num(rates), group, shares)
+        return Estimate(rates, "mean rate", self.unit)
 
     def ratio(self, first: Any, second: Any, group: Any = None) -> Estimate:
         """The mean rate in the `first` window over that in the `second`."""
@@ -244,6 +252,10 @@ class Answers(Fit):
         )
         x, sides = middles[measure > 0], mesh([np.diff(e) for e in grid.edges])[measure > 0]
         exposure = self.data.exposure.reshape(self.field.shape[0], -1)[:, self.data.locate(x)]
+        if (time := self.data.frame.time) is not None:
+            future = future_bins(self.data, float(np.diff(self.data.cuts[time])[-1]))
+            later = future.exposure.reshape(len(exposure), -1)[:, future.locate(x)]
+            exposure = np.where(x[:, time] > self.data.cuts[time][-1], later, exposure)
         rate = np.exp(self.log_rate(x, covariates, draw=draw))
         expected = rate[0] * exposure * sides.prod(axis=1)
         if expected.sum() > 1e8:

@@ -100,6 +100,10 @@ def _judge_grid(facts: dict[str, Any], problems: list[str], notes: list[str]) ->
             f"The padding is too short: the window's ends share {min(facts['wrap_error'], 1):.0%} "
             "of their variance by wrap-around. Give more padding, or leave it automatic."
         )
+    if facts["crowded"]:
+        problems.append(
+            "The narrowest bins are far smaller than a cell. Merge them, or raise grain."
+        )
     if facts["resolution"] < facts["wanted_resolution"] / 2:
         problems.append(
             f"The grid is too coarse: the rate changes within {facts['resolution']:.1f} cells. "

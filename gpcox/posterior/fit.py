@@ -114,6 +114,9 @@ class Fit:
         """(draws, groups, n) at model coordinates (n, d). Or `only` one component, or one draw."""
         if draw is not None and not 0 <= draw < self.draws:
             raise ValueError(f"draw={draw} is out of range. The fit has {self.draws} draws.")
+        known = [effect.name for effect in self.field.effects[1:]]
+        if unknown := set(covariates or ()) - set(known):
+            raise ValueError(f"There is no covariate {unknown.pop()!r}. The model has {known}.")
         slopes = self.slopes if draw is None else self.slopes[[draw]]
         result = np.zeros((len(slopes), self.field.shape[0], len(x)))
         for effect, slope in zip(self.field.effects, slopes.T):

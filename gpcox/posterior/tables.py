@@ -54,7 +54,9 @@ def to_xarray(fit: Fit, level: float) -> Any:
     import xarray as xr
 
     data = fit.data
-    coords = {a.name: a.decode(midpoints(c)) for a, c in zip(data.frame.axes, data.cuts)}
+    coords = {
+        a.name: a.decode(midpoints(c), clock=True) for a, c in zip(data.frame.axes, data.cuts)
+    }
     if data.frame.centre is not None:
         coords = dict(zip(["x_km", "y_km", *list(coords)[2:]], coords.values()))
     if data.regions is not None:
