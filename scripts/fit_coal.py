@@ -15,7 +15,7 @@ from gpcox import plots
 def tutorial_model(events: gpcox.Events) -> gpcox.CoxProcess:
     """The model of MGVI.jl's advanced tutorial. Its years of 365 days miss the last event."""
     days = (events.points - events.points[0]) / np.timedelta64(1, "D")
-    years = 1851 + (74 + days) / 365
+    years = 1851 + days / 365
     edges = np.arange(1851, 1963)
     data = gpcox.Counts(np.histogram(years, edges)[0], edges, unit="year")
     kernel = gpcox.kernels.SquaredExponential(

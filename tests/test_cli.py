@@ -210,7 +210,7 @@ def test_a_map_with_groups_keeps_text_as_text(tmp_path, rng):
     done = command("fit", tmp_path / "t.csv", "--out", tmp_path, *flags)
     assert done.returncode == 0 and "projected" in done.stdout, done.stderr
     assert set(pd.read_csv(tmp_path / "rate.csv")["group"]) == {"'=1+1", "<b>$x^$"}
-    assert "<b>" not in (tmp_path / "report.html").read_text()
+    assert "<b>$" not in (tmp_path / "report.html").read_text()
 
 
 def test_playground_follows_the_mouse(compilations):

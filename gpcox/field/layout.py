@@ -142,12 +142,12 @@ class Specification:
         if self.pointwise:
             # Every period repeats a season's cells, so it can do with fewer.
             return (1.5 if self.seasonal else 4.0, 1.5, 1.0)[ndim - 1]
-        return 0.0 if self._rich else 2.0 if ndim == 1 else 0.7
+        return 0.0 if self._rich else 2.0 if ndim == 1 else 0.4
 
     def _refine(self, grain: tuple[int, ...], values: Values) -> tuple[int, ...]:
         """Halve the cells along the worst-resolved axes, until all will do or the limit is met."""
         ndim, time = len(grain), self.data.frame.time
-        most = math.inf if self.pointwise else 8 if ndim == 1 else 4
+        most = math.inf if self.pointwise else 8 if ndim == 1 else 2
         while True:
             resolution = np.array(self.resolution(self.grid(grain), values))
             resolution[np.array(grain) >= most] = math.inf

@@ -164,7 +164,7 @@ def versus(fit: Answers, other: Answers, ax: Any = None, *, group: Any = None) -
 def component(
     fit: Answers, name: str, ax: Any = None, *, group: Any = None, window: Any = None
 ) -> Any:
-    """One of `fit.components` as a factor on the rate: a curve, or a map if it varies in space."""
+    """One of `fit.components` as a factor about its own average, or its map if it has one."""
     index, region = fit.data.frame.time, fit.region(window)
     rings = [getattr(b, "rings", None) for n, b in zip(fit.terms, fit.field.bases) if n == name]
     flat = bool(rings) and all(
@@ -175,7 +175,10 @@ def component(
     ax, x = canvas(ax), np.tile(np.mean(region.bounds, axis=1), (POINTS, 1))
     x[:, index] = np.linspace(*region.bounds[index], POINTS)
     shown = along(ax, fit.data.frame.axes[index], x[:, index])
-    bands(ax, shown, np.exp(fit.component_at(name, x, group)), LEVELS[:2])
+    values = fit.component_at(name, x, group)
+    if np.ptp(values, axis=1).any():  # its level trades off with the intercept, so show its shape
+        values = values - values.mean(axis=1, keepdims=True)
+    bands(ax, shown, np.exp(values), LEVELS[:2])
     ax.axhline(1, color=GREY, lw=0.8)
     ax.set(ylabel=text(f"{name}: factor on the rate"), xlim=(shown[0], shown[-1]))
     legend(ax)
