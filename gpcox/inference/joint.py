@@ -73,7 +73,7 @@ class MGVI:
             losses.append(loss)
             if callback is not None:
                 callback(state)
-            if converged := bool(state.change < 0.02 and jnp.isfinite(loss)):
+            if converged := bool(state.change < 0.05 and jnp.isfinite(loss)):
                 break
         return MGVIResult(state, jnp.array(losses), converged)
 
