@@ -64,12 +64,12 @@ def campylobacter(folder):
     edges = pd.date_range(table["week_start"][0], periods=len(table) + 1, freq="7D")
     data = gpcox.Counts(table["cases"], edges)
     model = gpcox.CoxProcess(data, season="1 year", likelihood="negative-binomial")
-    test = gpcox.backtest(model, "13 weeks", origins=16)
+    test = gpcox.backtest(model, "13 weeks", origins=12, draws=200)
     naive = table["cases"].shift(52)[test.index]
     ours, theirs = ((guess - test["observed"]).abs().mean() for guess in (test["expected"], naive))
     cover = test["observed"].between(test["low"], test["high"]).mean()
     print(f"mean absolute error {ours:.0f}; same week last year {theirs:.0f}; cover {cover:.1%}")
-    return model.fit()
+    return model.fit(draws=200)
 
 
 def laguardia(folder):

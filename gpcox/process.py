@@ -79,7 +79,9 @@ class CoxProcess:
             raise ValueError("No bin was observed: every count is NaN or has no exposure.")
         frame, bounds = self.data.frame, self.data.window.bounds
         parameters, domain = Parameters(), _domain(frame, bounds)
-        parts = [] if kernel is False else [Matern32() if kernel in (None, True) else kernel]
+        # Groups can each absorb a shared rate, whose scale would then drift towards 0 for ever.
+        default = Matern32(None if self.data.groups is None else dist.LogNormal(-1.0, 0.6))
+        parts = [] if kernel is False else [default if kernel in (None, True) else kernel]
         parts += _seasons(season, drift, frame, bounds)
         model_terms = []
         for part in parts:

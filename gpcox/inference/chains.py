@@ -20,7 +20,7 @@ from gpcox.inference.whitening import Point, Whitening
 # Effective draws wanted per draw, for the rate and for each hyperparameter.
 RATE_TARGET, PARAMETER_TARGET = 0.5, 0.2
 WIDTH_TARGET = 0.018  # the relative Monte Carlo error of the bands' width, at 1,000 draws
-# Gradients times latents that a fit may spend on extra precision: half a minute on two cores.
+# Gradients times their cost, in latents, that a fit may spend on extra precision: half a minute on two cores.
 BUDGET = 1.6e9
 
 
@@ -30,6 +30,7 @@ class Chains:
     def __init__(self, fit: Gaussian, count: int, rng: np.random.Generator, nuts: bool) -> None:
         self.problem, self.count, self.rng, self.nuts = fit.problem, count, rng, nuts
         self.whitening = Whitening.of(fit)
+        self.cost = fit.problem.size + fit.problem.bins + fit.preconditioner.root.size // 200
         self.size, self.length, self.most, self.gradients = 0.4, 2.0, 1024, 0
         candidates = np.flatnonzero(fit.local.weights > 0)
         self.watched = devices.put(
@@ -110,7 +111,7 @@ class Chains:
                 limit = 0.3 + 4 / math.sqrt(span * self.count)
                 if max(shift[:free].max(initial=0), np.quantile(shift[free:], 0.9)) < limit:
                     return
-            if block > 0 and self.gradients * self.problem.size > BUDGET / 2:
+            if block > 0 and self.gradients * self.cost > BUDGET / 2:
                 return
             previous = mean
 
@@ -152,7 +153,7 @@ def sample(
         count = 32 if size < 4000 else 16 if size < 50_000 else 8
     chains = Chains(fit, devices.round_up(count), rng, nuts)
     length = max(8, -(-draws // count))
-    chains.most = int(np.clip(BUDGET / size / count / (length + 20), 16, 1024))
+    chains.most = int(np.clip(BUDGET / chains.cost / count / (length + 20), 16, 1024))
     if chains.target > 0.9 and not nuts and fit.variance.mean() > 0.5:
         length *= 4  # heavy tails, which a short run would miss without knowing it
     chains.warm_up(report)
@@ -170,12 +171,14 @@ def sample(
         if (
             nuts
             or precise
-            or 2 * chains.gradients * size > BUDGET
-            or thin * length * count > 12 * max(draws, 256)
+            or 2 * chains.gradients * chains.cost > BUDGET
+            or thin * length * count > 6 * max(draws, 256)
         ):
             break
         chains.retune(np.mean([entry[-1]["acceptance_rate"] for entry in kept[length // 2 :]]), 0.7)
         chains.rewhiten(trace[..., :free])
+        if facts["parameter_ess"] < PARAMETER_TARGET * draws / 2:
+            chains.length *= 2  # along a slow direction, that gains four times
         if 2 * length * count * size < 2e7:
             length *= 2
         else:
