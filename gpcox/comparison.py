@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.special import logsumexp
 
-from gpcox.posterior.estimate import quantiles
+from gpcox.posterior.estimate import Estimate
 from gpcox.posterior.tables import places
 from gpcox.process import CoxProcess
 
@@ -100,7 +100,7 @@ def backtest(
     for origin in range(len(cuts) - 1 - steps * origins, len(cuts) - 1, steps):
         hidden = period >= origin
         fit, expected, scores = _predict(model, hidden, options)
-        low, high = quantiles(fit.sample_counts(expected, 0), [(1 - level) / 2, (1 + level) / 2])
+        low, high = Estimate(fit.sample_counts(expected, 0), "count").interval(level)
         table = where[hidden.ravel()].assign(
             origin=axis.decode([cuts[origin]])[0],
             observed=data.counts[hidden],

@@ -66,7 +66,7 @@ def factor(matrix: np.ndarray) -> np.ndarray:
     size = abs(diagonal).mean() if len(matrix) else 0.0
     for jitter in (0.0, *10.0 ** np.arange(-10, -3)):
         np.fill_diagonal(matrix, diagonal + jitter * (size or 1.0))
-        lower, failed = scipy.linalg.lapack.dpotrf(matrix, lower=True)
+        lower, failed = scipy.linalg.lapack.dpotrf(matrix.T, lower=True)
         if not failed and (np.diag(lower) ** 2 > 1e-13 * diagonal).all():
             return lower
     raise ValueError("The covariance is not positive definite. Check the kernel, or add noise.")
@@ -74,14 +74,17 @@ def factor(matrix: np.ndarray) -> np.ndarray:
 
 def evidence(lower: np.ndarray, y: np.ndarray) -> float:
     """The log marginal likelihood of the columns of `y`."""
-    white = scipy.linalg.solve_triangular(lower, y, lower=True)
+    white = scipy.linalg.solve_triangular(lower, y, lower=True, check_finite=False)
     normaliser = np.log(np.diag(lower)).sum() + len(y) * math.log(2 * math.pi) / 2
     return float(-(white**2).sum() / 2 - y.shape[1] * normaliser)
 
 
 def sensitivity(lower: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """The derivative of `evidence` in the covariance matrix."""
-    alpha = scipy.linalg.cho_solve((lower, True), y)
-    half = scipy.linalg.lapack.dpotri(lower, lower=True)[0]
-    inverse = half + half.T - np.diag(np.diag(half))
-    return (alpha @ alpha.T - y.shape[1] * inverse) / 2
+    """The derivative of `evidence` in one triangle of the symmetric covariance matrix."""
+    alpha = scipy.linalg.cho_solve((lower, True), y, check_finite=False)
+    inverse = scipy.linalg.lapack.dpotri(lower, lower=True)[0]
+    weights = scipy.linalg.blas.dsyrk(
+        1.0, alpha, -y.shape[1], inverse, lower=True, overwrite_c=True
+    )
+    weights[np.diag_indices(len(y))] /= 2
+    return weights.T

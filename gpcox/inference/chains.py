@@ -20,7 +20,7 @@ from gpcox.inference.whitening import Point, Whitening
 # Effective draws wanted per draw, for the rate and for each hyperparameter.
 RATE_TARGET, PARAMETER_TARGET = 0.5, 0.2
 WIDTH_TARGET = 0.018  # the relative Monte Carlo error of the bands' width, at 1,000 draws
-# Gradients times their cost, in latents, that a fit may spend on extra precision: half a minute on two cores.
+# Gradients times their cost, in latents, that a fit may spend: about a minute on two cores.
 BUDGET = 1.6e9
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from gpcox.observations.counts import Counts
 from gpcox.observations.windows import midpoints
-from gpcox.posterior.estimate import quantiles
+from gpcox.posterior.estimate import Estimate, quantiles
 from gpcox.posterior.fit import Fit
 
 
@@ -31,10 +31,8 @@ def places(bins: Counts) -> dict[str, Any]:
 
 
 def _columns(fit: Fit, level: float) -> dict[str, np.ndarray]:
-    if not 0 < level < 1:
-        raise ValueError(f"level={level!r} must lie between 0 and 1, as in 0.95.")
     rates = fit.bin_rates()
-    low, high = quantiles(rates, [(1 - level) / 2, (1 + level) / 2])
+    low, high = Estimate(rates, "rate").interval(level)
     mean = rates.mean(axis=0)
     band = {"rate": mean, "rate_low": low, "rate_high": high}
     return {"observed": fit.data.counts, "expected": mean * fit.data.effort} | {
