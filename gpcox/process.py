@@ -117,9 +117,10 @@ class CoxProcess:
 
     def with_data(self, data: Events | Counts) -> CoxProcess:
         """The same model for other data."""
-        return CoxProcess(
-            data, **self._options | ({} if isinstance(data, Events) else {"bins": None})
-        )
+        options: dict[str, Any] = dict(self._options)
+        if isinstance(data, Counts):
+            del options["bins"]
+        return CoxProcess(data, **options)
 
     @in_float64
     def fit(

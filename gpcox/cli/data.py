@@ -192,7 +192,9 @@ def _extend(axis: Axis, cuts: np.ndarray, start: float, end: float) -> np.ndarra
     # Calendar steps start from the month or day that holds the given time.
     nudge = axis.length("3 days" if "month" in step else "3 hours") if isinstance(step, str) else 0
     earlier = axis.steps(cuts[0] - before * width + nudge, cuts[0] + width, step, align=False)
-    later = axis.steps(cuts[-1], end, step, align=False)[1:] if end > cuts[-1] + 0.5 * width else []
+    later: Any = (
+        axis.steps(cuts[-1], end, step, align=False)[1:] if end > cuts[-1] + 0.5 * width else []
+    )
     return np.r_[earlier[earlier < cuts[0] - width / 2], cuts, later]
 
 
