@@ -8,6 +8,8 @@ from typing import Any, ParamSpec, Self, TypeVar, dataclass_transform
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.fft
+import scipy.sparse
 
 Array = Any  # a NumPy or a JAX array
 P = ParamSpec("P")
@@ -16,7 +18,53 @@ R = TypeVar("R")
 
 def namespace(*values: Any) -> Any:
     """Return `jax.numpy` if any value is a JAX array, and NumPy otherwise."""
-    return jnp if any(isinstance(v, jax.Array) for v in jax.tree.leaves(values)) else np
+    for value in jax.tree.leaves(values):
+        if type(value) is not np.ndarray and isinstance(value, jax.Array):
+            return jnp
+    return np
+
+
+def fft(x: Array) -> Any:
+    """The module whose transforms suit `x`."""
+    return scipy.fft if namespace(x) is np else jnp.fft
+
+
+def while_loop(unfinished: Callable[[R], Array], step: Callable[[R], R], state: R) -> R:
+    if namespace(state) is not np:
+        return jax.lax.while_loop(unfinished, step, state)
+    while unfinished(state):
+        state = step(state)
+    return state
+
+
+def with_columns(x: Array, columns: Array, values: Array) -> Array:
+    """`x` with some columns replaced. A NumPy array is changed in place."""
+    if namespace(x, values) is not np:
+        return jnp.asarray(x).at[..., columns].set(values, unique_indices=True)
+    x[..., columns] = values
+    return x
+
+
+def sparse_product(rows: Array, columns: Array, entries: Array, size: int, x: Array) -> Array:
+    """A sparse matrix with `size` rows, applied along the last axis of `x`."""
+    lead = x.shape[:-1]
+    if namespace(x, entries) is not np:
+        pieces = jnp.take(x, columns, axis=-1, mode="clip") * entries
+        return jnp.zeros((*lead, size), pieces.dtype).at[..., rows].add(pieces)
+    matrix = scipy.sparse.coo_array((entries, (rows, columns)), shape=(size, x.shape[-1]))
+    return (matrix @ x.reshape(-1, x.shape[-1]).T).T.reshape(*lead, size)
+
+
+def pad(x: Array, axis: int, before: int, after: int) -> Array:
+    """Zeros at each end of one axis. On small arrays, NumPy's own `pad` is far slower."""
+    xp = namespace(x)
+    ends = [xp.zeros((*x.shape[:axis], n, *x.shape[axis:][1:]), x.dtype) for n in (before, after)]
+    return xp.concatenate([ends[0], x, ends[1]], axis) if before or after else x
+
+
+def cut(x: Array, axis: int, *limits: int | None) -> Array:
+    """A slice along an axis that is counted from the end."""
+    return x[(..., slice(*limits), *[slice(None)] * (-1 - axis))]
 
 
 def in_float64(function: Callable[P, R]) -> Callable[P, R]:

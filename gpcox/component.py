@@ -16,9 +16,8 @@ from gpcox.field.bases import Basis
 from gpcox.field.effects import Effect, reported
 from gpcox.field.grid import Grid, check_size
 from gpcox.field.layout import Layout, Specification
-from gpcox.inference import devices
+from gpcox.inference.gaussian import Gaussian
 from gpcox.inference.joint import MGVI
-from gpcox.inference.nested import Gaussian
 from gpcox.inference.problem import Draws, Report
 from gpcox.inference.whitening import Whitening
 from gpcox.kernels import Kernel
@@ -88,10 +87,10 @@ def sample_counts(spec: Specification, layout: Layout, observe: bool) -> None:
     if any(effect.centre for effect in effects):
         numpyro.deterministic("intercept", reported(effects, slopes)["intercept"])
     parts = _coefficients("", model.field.bases, bind(model.kernels, values))
-    eta = model.field.log_rate(slopes, parts, model.binning).ravel() + model.log_effort
+    eta = model.field.log_rate(slopes, parts, model.binning)[0].ravel() + model.log_effort
     expected = jnp.exp(eta).reshape(shape)
     expected = numpyro.deterministic("expected", expected * (layout.fitted.effort > 0))
-    seen = model.observed.reshape(shape)
+    seen = model.observed.reshape(shape) > 0
     mean = jnp.where(seen | (not observe), expected, 1) + jnp.finfo(expected.dtype).tiny
     counts = bind(model.likelihood, values).distribution(mean)
     with numpyro.plate_stack("bin", shape):
@@ -103,13 +102,13 @@ def sample_counts(spec: Specification, layout: Layout, observe: bool) -> None:
 
 
 def whitened_model(spec: Specification, layout: Layout, fit: Gaussian) -> Callable[[], None]:
-    problem: Any = devices.get(fit.problem)
+    problem: Any = fit.problem
     whitening, free = Whitening.of(fit), len(fit.t)
 
     def model() -> None:
         white = dist.Normal().expand([free + problem.size]).to_event(1)
         q = jnp.asarray(numpyro.sample("whitened", white))
-        excess, (point, eta) = whitening.excess(problem, q[:free], q[free:])
+        excess, point, eta, _ = whitening.evaluate(problem, q[:free], q[free:])
         numpyro.factor("posterior", -excess)
         effects = problem.field.effects
         slopes = [

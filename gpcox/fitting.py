@@ -17,7 +17,8 @@ from gpcox.field.effects import reported
 from gpcox.field.layout import Layout, Specification
 from gpcox.field.pilot import pilot
 from gpcox.field.terms import along
-from gpcox.inference import methods, nested
+from gpcox.inference import host, methods, nested
+from gpcox.inference.gaussian import CG_LIMIT, Gaussian
 from gpcox.inference.problem import Draws, Report
 from gpcox.kernels.algebra import DECAYS, FLAT, Sum
 from gpcox.kernels.parameters import Slot
@@ -85,7 +86,7 @@ class Run:
         self.spec, self.layout, self.t, self.asked, self.seed = spec, layout, t, draws, int(seed)
         self.rng = np.random.default_rng(seed)
         self.history: list[dict[str, Any]] = []
-        self.enlarged = 0
+        self.enlarged = self.trimmed = 0
         if not self._fits(layout):
             raise ValueError(
                 f"{self.draws:,} draws of {_cells(layout):,} cells are over the limit of "
@@ -107,13 +108,37 @@ class Run:
         self.layout, self.enlarged = layout, self.enlarged + 1
         return True
 
-    def approximate(self, limit: int, report: Report) -> nested.Gaussian:
+    def _likely(self, fit: Gaussian) -> np.ndarray:
+        """A sample of `t`. Along one axis it is cheap to allow for longer tails than the fit's."""
+        root = np.linalg.cholesky(fit.covariance) * (1.5 if len(self.layout.grain) == 1 else 1)
+        return fit.t + _scores(len(fit.t)) @ root.T
+
+    def _trim(self, fit: Gaussian) -> bool:
+        """Move to a much lighter layout, if the fit so far allows one."""
+        if self.trimmed >= 3:
+            return False
+        layout = self.spec.trim(self.layout, self.spec.parameters.values(self._likely(fit)))
+        changed, self.layout = layout is not self.layout, layout
+        self.trimmed += changed
+        return changed
+
+    def approximate(self, limit: int, report: Report) -> Gaussian:
+        def astray(fit: Gaussian) -> bool:
+            """Whether a large fit has come so far that it had better move to another layout."""
+            if fit.problem.size < 20_000 or abs(fit.t - self.t).max(initial=0) < 0.9:
+                return False
+            self.t = fit.t
+            return self._trim(fit)
+
         while True:
-            fit = nested.approximate(self.layout.model, self.t, self.rng, limit, report)
+            layout = self.layout
+            fit = nested.approximate(layout.model, self.t, self.rng, limit, report, astray)
             self.t, self.history = fit.t, self.history + fit.history
-            spread = _scores(len(fit.t)) @ np.linalg.cholesky(fit.covariance).T
-            cut_off = not fit.converged and limit < 20
-            if cut_off or not self._revise(fit.t + spread):
+            if self.layout is not layout:
+                continue
+            if not fit.converged and limit < 20:
+                return fit
+            if not self._revise(self._likely(fit)) and (fit.suffices() or not self._trim(fit)):
                 return fit
 
     def __call__(self, method: str, limit: int, progress: bool | None) -> Posterior:
@@ -128,7 +153,8 @@ class Run:
                 bar.set_postfix_str(text, refresh=False)
                 bar.update()
 
-            draws, converged = self._draw(method, limit, report)
+            with host.quiet():
+                draws, converged = self._draw(method, limit, report)
         posterior = self._package(method, draws, converged)
         if not posterior.diagnostics.ok:
             warnings.warn(str(posterior.diagnostics), RuntimeWarning, stacklevel=4)
@@ -154,16 +180,16 @@ class Run:
                 # Exact chains need no converged start, so long as they were given a fair one.
                 converged = fit.converged or ("r_hat" in draws.facts and limit >= 50)
                 draws.facts["cg_iterations"] = sum(fit.solves)
-                draws.facts["unsolved"] = sum(
-                    n >= nested.CG_LIMIT for n in fit.solves[-self.draws // 2 :]
-                )
+                draws.facts["unsolved"] = sum(n >= CG_LIMIT for n in fit.solves[-self.draws // 2 :])
             # Real draws can reach further than the Gaussian did.
-            if (
-                not converged
-                or self._audit(draws.t)["wrap_error"] < 0.01
-                or not self._revise(draws.t[:: 1 + len(draws.t) // 200])
-            ):
+            t = draws.t[:: 1 + len(draws.t) // 200]
+            if not converged or self._sound(t) or not self._revise(t):
                 return draws, converged
+
+    def _sound(self, t: np.ndarray) -> bool:
+        pairs = zip(self.layout.terms, self.layout.model.field.bases)
+        blur = [self.layout.site.blur(*pair, self.spec.parameters.values(t)) for pair in pairs]
+        return max(blur, default=0) < 3 and self._audit(t)["wrap_error"] < 0.01
 
     def _audit(self, t: np.ndarray) -> dict[str, float]:
         layout, values = self.layout, self.spec.parameters.values(t[:: 1 + len(t) // 200])

@@ -18,7 +18,7 @@ from gpcox.component import sample_counts, whitened_model
 from gpcox.field import terms
 from gpcox.field.layout import Specification
 from gpcox.field.likelihoods import NegativeBinomial, Poisson
-from gpcox.inference import devices
+from gpcox.inference import devices, host
 from gpcox.kernels import Constant, Kernel, Matern32, Periodic, SquaredExponential
 from gpcox.kernels.parameters import Domain, Parameters
 from gpcox.observations.axes import Frame, is_duration
@@ -186,7 +186,7 @@ def fit_many(models: Iterable[CoxProcess], *, seed: int = 0, **options: Any) -> 
     models = list(models)
     # The first fit compiles for all. Two threads a device keep it busy while one runs Python.
     first = [fit(0, model) for model in models[:1]]
-    with ThreadPoolExecutor(2 * len(local)) as pool:
+    with host.quiet(), ThreadPoolExecutor(2 * len(local)) as pool:
         return first + list(pool.map(fit, range(1, len(models)), models[1:]))
 
 

@@ -7,7 +7,8 @@ import shapely
 
 import gpcox
 from gpcox import kernels as k
-from gpcox.field.grid import Binning, Grid
+from gpcox.field.binning import Binning
+from gpcox.field.grid import Grid
 from gpcox.field.hartley import hartley
 from gpcox.field.likelihoods import NegativeBinomial, Poisson
 from gpcox.observations.windows import mesh
@@ -106,7 +107,7 @@ def test_binning_conserves_the_total(seed):
     window = shapely.Point(0.5, 1).buffer(0.45) if seed > 2 else None
     data = gpcox.Counts(np.zeros([len(e) - 1 for e in edges]), edges, window=window)
     rate = rng.lognormal(size=(1, 96))
-    means = np.exp(Binning.of(data, Grid(cells)).log_mean(np.log(rate)))
+    means = Binning.of(data, Grid(cells)).mean(rate)
     assert (means @ data.volume.ravel()) == pytest.approx(rate @ data.window.measure(cells).ravel())
 
 

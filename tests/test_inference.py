@@ -5,13 +5,15 @@ import numpyro.distributions as dist
 import pytest
 import references
 import simulate
+import threadpoolctl
 from conftest import ROOT
 from scipy import optimize, stats
 
 import gpcox
 from gpcox import kernels as k
-from gpcox.inference import nested, preconditioner
+from gpcox.inference import host, nested, preconditioner
 from gpcox.inference.solver import Metric, conjugate_gradients
+from gpcox.inference.table import Table
 from gpcox.inference.whitening import Whitening
 
 
@@ -23,12 +25,12 @@ def reference(name):
 def gaussian(request, x64, rng, monkeypatch):
     """A small fit with a block too small to be exact, and its dense metric."""
     shape, grain = request.param
-    monkeypatch.setattr(preconditioner, "block_size", lambda problem: 12)
+    monkeypatch.setattr(preconditioner, "block_size", lambda *_: 12)
     data = gpcox.Counts(rng.poisson(5, shape), tuple(np.arange(n + 1.0) for n in shape))
     problem = gpcox.CoxProcess(data, k.Matern32(1.0), grain=grain, padding=3)._layout.model
     fit = nested.approximate(problem, np.zeros(1), rng, 50, lambda text: None)
     scale = fit.local.amplitude
-    jacobian = np.asarray(jax.jacfwd(lambda xi: fit.problem.log_expected(scale * xi))(fit.mean))
+    jacobian = np.asarray(jax.jacfwd(lambda xi: fit.problem.log_expected(scale * xi)[0])(fit.mean))
     return fit, np.eye(problem.size) + jacobian.T * fit.local.weights @ jacobian
 
 
@@ -36,7 +38,7 @@ def test_metric_and_its_solves_against_dense_algebra(gaussian, rng):
     fit, dense = gaussian
     scale, x = fit.local.amplitude, rng.normal(size=len(dense))
     metric = Metric.at(
-        lambda xi: fit.problem.log_expected(scale * xi), fit.mean, np.sqrt(fit.local.weights)
+        lambda xi: fit.problem.log_expected(scale * xi)[0], fit.mean, np.sqrt(fit.local.weights)
     )
     np.testing.assert_allclose(metric(x), dense @ x, atol=1e-10)
     solution, _ = conjugate_gradients(
@@ -53,14 +55,88 @@ def test_metric_and_its_solves_against_dense_algebra(gaussian, rng):
 
 def test_whitening_knows_its_jacobian(gaussian, rng):
     fit, _ = gaussian
-    whitening, z = Whitening.of(fit), jnp.asarray(rng.normal(size=fit.problem.size))
+    problem, whitening = fit.problem, Whitening.of(fit)
 
     @jax.jit
-    def error(u):
-        jacobian = jax.jacfwd(lambda z: whitening.place(fit.problem, u, z)[0].latents)(z)
-        return jnp.linalg.slogdet(jacobian)[1] - whitening.place(fit.problem, u, z)[2]
+    def error(u, z):
+        excess, point, eta, _ = whitening.evaluate(problem, u, z)
+        jacobian = jax.jacfwd(lambda z: whitening.place(problem, u, z).latents)(z)
+        posterior = problem.energy(eta, point.t) - problem.log_prior(point.t)
+        posterior += point.latents @ point.latents / 2 - jnp.linalg.slogdet(jacobian)[1]
+        return posterior - excess - (u @ u + z @ z) / 2
 
-    assert error(jnp.array([-2.0])) == pytest.approx(float(error(jnp.array([1.5]))), abs=1e-8)
+    first, second = (error(np.array([u]), rng.normal(size=problem.size)) for u in (-2.0, 1.5))
+    assert first == pytest.approx(float(second), abs=1e-8)
+
+
+def series(shape, **options):
+    counts = np.random.default_rng(0).poisson(6, (len(options.get("groups", [0])), *shape))
+    edges = options.pop("edges", tuple(np.arange(n + 1.0) for n in shape))
+    return gpcox.Counts(counts if "groups" in options else counts[0], edges, **options)
+
+
+SLOW = k.Matern52(lengthscale=dist.LogNormal(3.5, 0.1))
+MODELS = {
+    "blocks of cells": lambda: gpcox.CoxProcess(series((7, 5)), grain=(2, 3)),
+    "interpolation": lambda: gpcox.CoxProcess(series((61, 50)), SLOW),
+    "uneven bins, skewed priors": lambda: gpcox.CoxProcess(
+        series((20,), edges=np.arange(21) ** 1.5),
+        k.Matern32(dist.HalfCauchy(1.0)) + k.Linear() + k.Brownian(),
+        intercept=dist.Uniform(-1.0, 0.5),
+        covariates={"cells": np.sin, "bins": np.arange(20.0) % 3},
+        coefficients={"bins": dist.StudentT(3.0)},
+    ),
+    "seasons, dispersion": lambda: gpcox.CoxProcess(
+        series((90,)), season=[10, 17.3], likelihood="negative-binomial"
+    ),
+    "groups": lambda: gpcox.CoxProcess(series((9, 8), groups=["a", "b"]), k.Matern32().on(1)),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_chains_force_against_autodiff_in_numpy_and_compiled(name, x64, rng, monkeypatch):
+    fit = nested.approximate(*start_of(MODELS[name]()), rng, 30, lambda text: None)
+    problem, whitening, table = fit.problem, Whitening.of(fit), Table.of(fit)
+    u, z = rng.normal(size=(2, len(fit.t))), rng.normal(size=(2, problem.size))
+    t = whitening.hyperparameters(u)
+    missed = abs(table.amplitude(t) - fit.amplitude(t)) / fit.amplitude(t).max()
+    assert missed.max() < 0.03
+    known = jax.tree.map(jnp.asarray, table)
+    monkeypatch.setattr(type(problem), "amplitude", lambda _, t, __: known.amplitude(t))
+    exact = jax.jit(jax.grad(lambda q: whitening.evaluate(problem, *q)[0].sum()))((u, z))
+    compiled = jax.jit(Whitening.force)(whitening, problem, u, z, table)
+    for ours, *others in zip(whitening.force(problem, u, z, table), exact, compiled):
+        np.testing.assert_allclose(ours, others[0], atol=0.01)  # a prior's slope is a difference
+        np.testing.assert_allclose(ours, others[1], atol=1e-6)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_push_and_pull_are_the_jacobian_and_its_transpose(name, x64, rng):
+    problem, t = start_of(MODELS[name]())
+    point, change = problem.amplitude(t, problem.spectra(t)) * rng.normal(size=(2, problem.size))
+    weights, tangent = rng.normal(size=problem.bins), problem.log_expected(point)[1]
+    above, below = (problem.log_expected(point + h * change)[0] for h in (1e-5, -1e-5))
+    pushed = problem.push(tangent, change)
+    np.testing.assert_allclose(pushed, (above - below) / 2e-5, atol=1e-6)
+    assert problem.pull(tangent, weights) @ change == pytest.approx(weights @ pushed)
+
+
+def start_of(model):
+    return model._layout.model, model._start
+
+
+def test_a_fit_gives_the_same_draws_on_any_number_of_cores(monkeypatch):
+    model, draws = gpcox.CoxProcess(series((70, 60))), []
+    for cores in (1, 3):
+        monkeypatch.setattr(host, "CORES", cores)
+        draws.append(model.fit(draws=40).latents)
+    np.testing.assert_array_equal(*draws)
+
+
+def test_a_fit_leaves_the_blas_threads_as_it_found_them():
+    before = threadpoolctl.threadpool_info()
+    gpcox.fit_many([gpcox.CoxProcess(series((20,)))] * 4, draws=300)
+    assert threadpoolctl.threadpool_info() == before
 
 
 @pytest.mark.parametrize("seed", [0, 1, 2])
@@ -134,7 +210,7 @@ def test_a_large_grid_recovers_its_parameters():
         assert abs(draws.mean() - truth) < 3 * draws.std() < 0.25 * truth
 
 
-def test_a_seed_reproduces_a_fit_and_new_data_compile_nothing(rng, compilations):
+def test_a_seed_reproduces_a_fit_that_compiles_nothing(rng, compilations):
     def fit(counts, seed):
         return (
             gpcox.CoxProcess(gpcox.Counts(counts, np.arange(101))).fit(seed=seed).expected_counts()
@@ -142,7 +218,6 @@ def test_a_seed_reproduces_a_fit_and_new_data_compile_nothing(rng, compilations)
 
     first, second = rng.poisson(2 + np.sin(np.arange(100) / 7), (2, 100))
     expected = fit(first, 1)
-    compilations.clear()
     np.testing.assert_array_equal(fit(first, 1), expected)
     assert not np.array_equal(fit(first, 2), expected)
     models = [gpcox.CoxProcess(gpcox.Counts(c, np.arange(101))) for c in (second, first, second)]

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from gpcox.arrays import Array, Module, namespace, static
+from gpcox.arrays import Array, Module, namespace, pad, static
 from gpcox.field.hartley import hartley
 from gpcox.kernels.algebra import Kernel
+from gpcox.kernels.parameters import bind
 
 Seeds = Sequence[tuple[int, ...]]  # one per draw, for the noise that continues it past the window
 
@@ -30,8 +31,8 @@ class Basis(Module):
     def size(self) -> int:
         return self.copies * math.prod(self.shape)
 
-    def spectrum(self, kernel: Kernel) -> Array:
-        """The amplitudes, without repeats."""
+    def spectrum(self, kernel: Kernel, values: Sequence[Array] = ()) -> Array:
+        """The amplitudes without repeats, (..., *compact), for parameters `values` of (...)."""
         raise NotImplementedError
 
     def amplitude(self, spectrum: Array) -> Array:
@@ -40,6 +41,10 @@ class Basis(Module):
 
     def cells(self, coefficients: Array) -> Array:
         """From (..., copies, *shape) to values that broadcast to (..., copies, *grid)."""
+        raise NotImplementedError
+
+    def transpose(self, values: Array) -> Array:
+        """The transpose of `cells`, from (..., copies, *grid)."""
         raise NotImplementedError
 
     def gain(self, weights: Array) -> Array:
@@ -65,19 +70,19 @@ class Trend(Basis):
     axis: int = static()
     ndim: int = static()
 
-    def spectrum(self, kernel: Kernel) -> Array:
+    def spectrum(self, kernel: Kernel, values: Sequence[Array] = ()) -> Array:
         def unit(leaf: Any) -> Kernel:
             return leaf.replace(origin=None, dims=(0,)) if hasattr(leaf, "origin") else leaf
 
-        variance = kernel.map_leaves(unit).covariance([1.0], [1.0])
-        return namespace(variance).sqrt(variance)[None]
+        variance = bind(kernel, values).map_leaves(unit).covariance([1.0], [1.0])
+        return namespace(variance).sqrt(variance)[..., None]
 
     def _along(self, values: Array) -> Array:
         shape = [-1 if axis == self.axis else 1 for axis in range(self.ndim)]
         return values.reshape(*values.shape[:-1], *shape)
 
     def _profile(self, weights: Array) -> Array:
-        return weights.sum(tuple(1 + axis for axis in range(self.ndim) if axis != self.axis))
+        return weights.sum(tuple(a - self.ndim for a in range(self.ndim) if a != self.axis))
 
 
 class Slope(Trend):
@@ -89,6 +94,9 @@ class Slope(Trend):
 
     def cells(self, coefficients: Array) -> Array:
         return self._along(coefficients * self.distance)
+
+    def transpose(self, values: Array) -> Array:
+        return self._profile(values) @ self.distance[:, None]
 
     def gain(self, weights: Array) -> Array:
         return (self._profile(weights) * self.distance**2).sum(-1, keepdims=True)
@@ -104,13 +112,19 @@ class Walk(Trend):
     def shape(self) -> tuple[int, ...]:
         return self.distance.shape
 
+    @property
+    def _lengths(self) -> Array:
+        xp = namespace(self.distance)
+        return xp.sqrt(xp.diff(pad(self.distance, -1, 1, 0)) / len(self.distance))
+
     def _path(self, coefficients: Array) -> Array:
-        xp = namespace(coefficients)
-        lengths = xp.sqrt(xp.diff(self.distance, prepend=0.0) / len(self.distance))
-        return xp.cumsum(lengths * hartley(coefficients, 1), axis=-1)
+        return (self._lengths * hartley(coefficients, 1)).cumsum(-1)
 
     def cells(self, coefficients: Array) -> Array:
         return self._along(self._path(coefficients))
+
+    def transpose(self, values: Array) -> Array:
+        return hartley(self._lengths * self._profile(values)[..., ::-1].cumsum(-1)[..., ::-1], 1)
 
     def gain(self, weights: Array) -> Array:
         size = len(self.distance)

@@ -5,12 +5,11 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import jax
 import numpy as np
 import numpyro.distributions as dist
 
 from gpcox.arrays import Array, Module, namespace, static
-from gpcox.kernels.priors import Prior
+from gpcox.kernels.priors import KNOTS, Prior
 
 
 class Effect(Module):
@@ -36,30 +35,37 @@ class Effect(Module):
             sd = float(above - below) / 2
         elif np.ndim(given) or not np.isfinite(given):
             raise ValueError(f"{name}={given!r} must be a finite number or a NumPyro distribution.")
-        return cls(values - centre, centre, float(given), sd, prior, name, on_bins)
+        effect = cls(values - centre, centre, float(given), sd, prior, name, on_bins)
+        if effect.normal:
+            return effect
+        offset, slope = effect.constrain(sd * KNOTS)
+        return effect.replace(prior=effect.prior.tabulated(given + offset, np.log(slope + 1e-300)))
 
     @property
     def normal(self) -> bool:
         return self.prior is None or type(self.prior.distribution) is dist.Normal
 
     def constrain(self, offset: Array) -> tuple[Array, Array]:
-        """Fold `loc + offset` into the prior's support. Return the new offset and a log weight."""
+        """Fold `loc + offset` into the prior's support. Return the new offset and its slope."""
         if self.normal:
-            return offset, 0.0
+            return offset, 1.0
         xp, soft = namespace(offset), 0.05 * self.sd
-        raw = value = self.loc + offset
-        slope = 0.0
+        value, log_slope = self.loc + offset, 0.0
         for bounded, bound, sign in zip(
             self.prior.bounded, (self.prior.low, self.prior.high), (1, -1)
         ):
             if bounded:
                 depth = sign * (value - bound) / soft
                 value = bound + sign * soft * (xp.logaddexp(0.0, depth) + 1e-9)
-                slope -= xp.logaddexp(0.0, -depth)
-        if xp is np:
-            return value - self.loc, 0.0
-        density = jax.tree.map(xp.asarray, self.prior.distribution).log_prob(value)
-        return value - self.loc, density + slope + ((raw - self.loc) / self.sd) ** 2 / 2
+                log_slope -= xp.logaddexp(0.0, -depth)
+        return value - self.loc, xp.exp(log_slope)
+
+    def log_weight(self, offset: Array) -> Array:
+        """The log ratio of the prior to the normal."""
+        return self.prior.log_density(offset / self.sd) + (offset / self.sd) ** 2 / 2
+
+    def weight_slope(self, offset: Array) -> Array:
+        return (self.prior.slope(offset / self.sd) + offset / self.sd) / self.sd
 
 
 def reported(effects: tuple[Effect, ...], coefficients: list[Array]) -> dict[str, Array]:

@@ -5,7 +5,7 @@ import math
 import jax
 import numpy as np
 
-from gpcox.arrays import Array, namespace
+from gpcox.arrays import Array, cut, fft, namespace
 
 
 def hartley(x: Array, ndim: int) -> Array:
@@ -24,27 +24,29 @@ def hartley(x: Array, ndim: int) -> Array:
 
 def _hartley(x: Array, ndim: int) -> Array:
     xp, axes = namespace(x), tuple(range(-ndim, 0))
-    half = xp.fft.rfftn(x, axes=axes)
-    mirror = (half.real + half.imag)[..., (x.shape[-1] - 1) // 2 : 0 : -1]
+    half = fft(x).rfftn(x, axes=axes)
+    back = half[..., (x.shape[-1] - 1) // 2 : 0 : -1]
+    mirror = back.real + back.imag
     for axis in axes[:-1]:
-        mirror = xp.roll(xp.flip(mirror, axis), 1, axis)
+        mirror = xp.concatenate([cut(mirror, axis, 1), cut(mirror, axis, None, 0, -1)], axis)
     return xp.concatenate([half.real - half.imag, mirror], axis=-1)
 
 
 def unfold(half: Array, shape: tuple[int, ...]) -> Array:
     """The whole of an array that is even along its last axes, from indices 0 to n // 2."""
     for axis, size in enumerate(shape, -len(shape)):
-        mirror = half[(..., slice((size - 1) // 2, 0, -1), *[slice(None)] * (-1 - axis))]
-        half = namespace(half).concatenate([half, mirror], axis=axis)
+        half = _mirrored(half, axis, size)
     return half
+
+
+def _mirrored(half: Array, axis: int, size: int) -> Array:
+    return namespace(half).concatenate([half, cut(half, axis, (size - 1) // 2, 0, -1)], axis)
 
 
 def even_transform(half: Array, shape: tuple[int, ...]) -> Array:
     """The Fourier transform of an even array, from and to indices 0 to n // 2."""
-    xp = namespace(half)
-    for size in reversed(shape):
-        half = hartley(unfold(half, (size,)), 1)[..., : size // 2 + 1]
-        half = xp.moveaxis(half, -1, -len(shape))
+    for axis, size in enumerate(shape, -len(shape)):
+        half = fft(half).rfft(_mirrored(half, axis, size), axis=axis).real
     return half
 
 

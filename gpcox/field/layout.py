@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 import numpyro.distributions as dist
 
+from gpcox.field.binning import Binning
 from gpcox.field.effects import Effect
-from gpcox.field.grid import MAX_CELLS, Binning, Grid, check_size, is_even, subdivide
+from gpcox.field.grid import MAX_CELLS, Grid, check_size, is_even, subdivide
 from gpcox.field.likelihoods import Poisson
 from gpcox.field.model import Field, Model
 from gpcox.field.terms import Site, Term, Values
@@ -127,6 +128,13 @@ class Specification:
         size = sum(site.basis(term, values).size for term in self.terms)
         return layout if size > MAX_CELLS else self.build(grain, values)
 
+    def trim(self, layout: Layout, values: Values) -> Layout:
+        """On the same cells, a layout with far fewer latents: `layout` itself, if there is none."""
+        cells = math.prod(layout.model.field.shape)
+        size = sum(layout.site.basis(term, values).size for term in self.terms)
+        lighter = size + cells / 2 < 0.7 * (layout.model.size + cells / 2)
+        return self.build(layout.grain, values) if lighter else layout
+
     def resolution(self, grid: Grid, values: Values) -> list[float]:
         """Per axis, the number of cells over which the fastest term changes."""
         # Counts show a season only bin by bin, however sharp it is.
@@ -224,7 +232,7 @@ class Specification:
             tuple(self.parameters.priors),
             Binning.of(fitted, site.grid),
             np.where(observed, fitted.counts.ravel(), 0.0),
-            observed,
+            observed.astype(float),
             np.log(np.where(fitted.effort > 0, fitted.effort, 1.0)).ravel(),
         )
         return Layout(grain, site, tuple(self.terms[i] for i in order), fitted, model)

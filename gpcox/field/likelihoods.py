@@ -30,6 +30,11 @@ class Poisson(Module):
         mean = namespace(eta).exp(eta)
         return mean / self.excess(mean)
 
+    def score(self, counts: Array, eta: Array) -> Array:
+        """The derivative of the log density in `eta`."""
+        mean = namespace(eta).exp(eta)
+        return (counts - mean) / self.excess(mean)
+
     def distribution(self, mean: Array) -> Any:
         return dist.Poisson(mean)
 
@@ -52,7 +57,7 @@ class NegativeBinomial(Poisson):
         log_gamma = (scipy if xp is np else jax.scipy).special.gammaln
         odds = eta - xp.log(size)
         rising = log_gamma(counts + size) - log_gamma(size)
-        return rising + counts * odds - (counts + size) * xp.logaddexp(0.0, odds)
+        return rising + counts * odds - (counts + size) * xp.log1p(xp.exp(odds))
 
     def constant(self, counts: Array) -> Array:
         return scipy.special.gammaln(counts + 1)

@@ -5,16 +5,17 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import jax.numpy as jnp
+import jax
+import numpy as np
 
-from gpcox.arrays import Array, Module, namespace, static
+from gpcox.arrays import Array, Module, namespace, static, with_columns
 from gpcox.field.bases import Basis
+from gpcox.field.binning import Binning, Direct
 from gpcox.field.effects import Effect
-from gpcox.field.grid import Binning, Direct
 from gpcox.field.likelihoods import Poisson
 from gpcox.field.spectral import Torus
 from gpcox.kernels.algebra import Kernel
-from gpcox.kernels.parameters import bind
+from gpcox.kernels.parameters import Slot, bind
 from gpcox.kernels.priors import Prior
 
 
@@ -36,16 +37,58 @@ class Field(Module):
         parts = [flat[..., start:stop] for start, stop in itertools.pairwise(ends)]
         return [flat[..., i] for i in range(count)], parts
 
-    def log_rate(self, slopes: Sequence[Array], parts: Sequence[Array], binning: Binning) -> Array:
-        """The log mean rate (..., groups, bins), from the effects' and the bases' coefficients."""
-        xp, lead = namespace(slopes, parts), jnp.shape(slopes[0])
-        cells: Any = sum(basis.cells(part) for basis, part in zip(self.bases, parts))
-        cells = xp.broadcast_to(cells, (*lead, *self.shape)).reshape(*lead, self.shape[0], -1)
-        bins = 0.0
+    def _terms(self, slopes: Sequence[Array], parts: Sequence[Array]) -> tuple[Array, Array]:
+        """The sum of the terms on the cells, and of those on the bins."""
+        xp, lead = namespace(slopes, parts), np.shape(slopes[0])
+        grids = [basis.cells(part) for basis, part in zip(self.bases, parts)]
+        cells = sum(grids[1:], grids[0]) if grids else xp.zeros((), xp.result_type(slopes[0]))
+        if cells.shape != (*lead, *self.shape):
+            cells = xp.broadcast_to(cells, (*lead, *self.shape))
+        cells, bins = cells.reshape(*lead, self.shape[0], -1), 0.0
         for effect, slope in zip(self.effects, slopes):
             term = xp.asarray(slope)[..., None, None] * effect.values
             cells, bins = (cells, bins + term) if effect.on_bins else (cells + term, bins)
-        return binning.log_mean(cells) + bins
+        return cells, bins
+
+    def log_rate(
+        self, slopes: Sequence[Array], parts: Sequence[Array], binning: Binning
+    ) -> tuple[Array, Binning]:
+        """The log mean rate (..., groups, bins), and the binning's tangent there."""
+        cells, bins = self._terms(slopes, parts)
+        log_mean, tangent = binning.log_mean(cells)
+        return log_mean + bins, tangent
+
+    def unpack(self, flat: Array) -> tuple[list[Array], list[Array]]:
+        """As `split`, with each basis's part in its own shape."""
+        slopes, parts = self.split(flat)
+        lead = flat.shape[:-1]
+        return slopes, [p.reshape(*lead, b.copies, *b.shape) for b, p in zip(self.bases, parts)]
+
+    def push(self, tangent: Binning, change: Array) -> Array:
+        """The change in the flat log mean rate that a change in the coefficients makes."""
+        cells, bins = self._terms(*self.unpack(change))
+        return (tangent.mean(cells) + bins).reshape(*change.shape[:-1], -1)
+
+    def pull(self, tangent: Binning, weights: Array, squared: bool = False) -> Array:
+        """The transpose of `push`. If `squared`, roughly that of its entries' squares."""
+        xp, lead = namespace(weights), weights.shape[:-1]
+        bins = weights.reshape(*lead, self.shape[0], -1)
+        cells, parts = tangent.spread(bins), []
+        for effect in self.effects:
+            values = bins if effect.on_bins else cells
+            column = xp.broadcast_to(effect.values ** (1 + squared), values.shape[-2:])
+            parts.append(xp.einsum("...gb,gb->...", values, column))
+        cells = cells.reshape(*lead, *self.shape)
+        for basis in self.bases:
+            shared = basis.copies < self.shape[0]
+            values = cells.sum(len(lead), keepdims=True) if shared else cells
+            parts.append(basis.gain(values) if squared else basis.transpose(values))
+        return xp.concatenate([part.reshape(*lead, -1) for part in parts], -1)
+
+
+def _slots(tree: Any) -> list[int]:
+    leaves = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Slot))
+    return [leaf.index for leaf in leaves if isinstance(leaf, Slot)]
 
 
 class Model(Module):
@@ -57,7 +100,7 @@ class Model(Module):
     priors: tuple[Prior, ...]
     binning: Binning
     counts: Array  # flat, like the next two
-    observed: Array
+    observed: Array  # 1 or 0
     log_effort: Array
 
     @property
@@ -69,6 +112,14 @@ class Model(Module):
         return len(self.counts)
 
     @property
+    def width(self) -> int:
+        return max(self.size, self.bins, math.prod(self.field.shape))
+
+    @property
+    def noise_parameters(self) -> list[int]:
+        return _slots(self.likelihood)
+
+    @property
     def gaussian_suffices(self) -> bool:
         plain = type(self.likelihood) is Poisson and isinstance(self.binning, Direct)
         return plain and all(effect.normal for effect in self.field.effects)
@@ -78,64 +129,94 @@ class Model(Module):
         peak = information[len(self.field.effects) :].max(initial=0)
         return type(self.likelihood) is Poisson and peak < 1e5 and weights.max() < 1e4
 
-    def _bound(self, tree: Any, t: Array) -> Any:
-        return bind(tree, [prior.value(t[i]) for i, prior in enumerate(self.priors)])
+    def _values(self, t: Array) -> list[Array]:
+        return [prior.value(t[..., i]) for i, prior in enumerate(self.priors)]
+
+    def _noise(self, t: Array) -> Poisson:
+        if not self.noise_parameters:
+            return self.likelihood
+        return bind(self.likelihood, [value[..., None] for value in self._values(t)])
 
     def spectra(self, t: Array) -> tuple[Array, ...]:
-        return tuple(b.spectrum(k) for b, k in zip(self.field.bases, self._bound(self.kernels, t)))
+        xp, values, spectra = namespace(t), self._values(t), []
+        for basis, kernel in zip(self.field.bases, self.kernels):
+            spectrum = xp.asarray(basis.spectrum(kernel, values), t.dtype)
+            fixed = () if _slots(kernel) else t.shape[:-1]
+            spectra.append(xp.broadcast_to(spectrum, fixed + spectrum.shape))
+        return tuple(spectra)
 
-    def amplitude(self, spectra: tuple[Array, ...]) -> Array:
-        parts = [
-            jnp.broadcast_to(basis.amplitude(spectrum), (basis.copies, *basis.shape)).ravel()
-            for basis, spectrum in zip(self.field.bases, spectra)
-        ]
-        return jnp.concatenate([jnp.array([effect.sd for effect in self.field.effects]), *parts])
+    def amplitude(self, t: Array, spectra: tuple[Array, ...]) -> Array:
+        xp, lead = namespace(t), t.shape[:-1]
+        parts = [xp.full((*lead, 1), effect.sd, t.dtype) for effect in self.field.effects]
+        for basis, spectrum in zip(self.field.bases, spectra):
+            whole = basis.amplitude(spectrum).reshape(*lead, 1, -1)
+            whole = xp.broadcast_to(whole, (*lead, basis.copies, math.prod(basis.shape)))
+            parts.append(whole.reshape(*lead, -1))
+        return xp.concatenate(parts, -1)
 
-    def log_expected(self, coefficients: Array) -> Array:
-        offsets, parts = self.field.split(coefficients)
+    def log_expected(self, coefficients: Array) -> tuple[Array, Any]:
+        offsets, parts = self.field.unpack(coefficients)
         slopes = [effect.loc + offset for effect, offset in zip(self.field.effects, offsets)]
-        parts = [p.reshape(b.copies, *b.shape) for b, p in zip(self.field.bases, parts)]
-        return self.field.log_rate(slopes, parts, self.binning).ravel() + self.log_effort
+        log_rate, tangent = self.field.log_rate(slopes, parts, self.binning)
+        return log_rate.reshape(*coefficients.shape[:-1], -1) + self.log_effort, tangent
+
+    def push(self, tangent: Any, change: Array) -> Array:
+        return self.field.push(tangent, change)
+
+    def pull(self, tangent: Any, weights: Array) -> Array:
+        return self.field.pull(tangent, weights)
+
+    def gain(self, weights: Array) -> Array:
+        return self.field.pull(self.binning, weights, squared=True)
 
     def energy(self, eta: Array, t: Array) -> Array:
-        eta = jnp.where(self.observed, eta, 0.0)
-        return -self._bound(self.likelihood, t).log_ratio(self.counts, eta) * self.observed
+        return -(self._noise(t).log_ratio(self.counts, eta * self.observed) * self.observed).sum(-1)
+
+    def score(self, eta: Array, t: Array) -> Array:
+        return self._noise(t).score(self.counts, eta * self.observed) * self.observed
 
     def fisher(self, eta: Array, t: Array) -> Array:
-        return jnp.where(self.observed, self._bound(self.likelihood, t).fisher(eta), 0.0)
+        return self._noise(t).fisher(eta * self.observed) * self.observed
 
     def log_prior(self, t: Array) -> Array:
-        return sum((prior.log_density(t[i]) for i, prior in enumerate(self.priors)), 0.0)
+        return sum((prior.log_density(t[..., i]) for i, prior in enumerate(self.priors)), 0.0)
+
+    def hyper_gradient(self, eta: Array, t: Array) -> Array:
+        xp, columns = namespace(t), [t[..., :0]]
+        for i, prior in enumerate(self.priors):
+            slope = -prior.slope(t[..., i])
+            if i in self.noise_parameters:
+                step = 1e-4 * np.eye(len(self.priors))[i]
+                slope += (self.energy(eta, t + step) - self.energy(eta, t - step)) / 2e-4
+            columns.append(slope[..., None])
+        return xp.concatenate(columns, -1)
 
     def constrain(self, coefficients: Array) -> tuple[Array, Array]:
         total = 0.0
-        for i, effect in enumerate(self.field.effects):
-            if not effect.normal:
-                offset, weight = effect.constrain(coefficients[i])
-                coefficients, total = coefficients.at[i].set(offset), total + weight
+        for i, effect in self._skewed():
+            offset = coefficients[..., i]
+            total += effect.log_weight(offset)
+            coefficients = with_columns(coefficients.copy(), i, effect.constrain(offset)[0])
         return coefficients, total
 
-    def gain(self, weights: Array) -> Array:
-        bins = weights.reshape(self.field.shape[0], -1)
-        cells = self.binning.spread(bins)
-        gains = [
-            ((bins if effect.on_bins else cells) * effect.values**2).sum()[None]
-            for effect in self.field.effects
-        ]
-        cells = cells.reshape(self.field.shape)
-        for basis in self.field.bases:
-            gains.append(basis.gain(cells if basis.copies > 1 else cells.sum(0, keepdims=True)))
-        return jnp.concatenate([gain.ravel() for gain in gains])
+    def unconstrain(self, scale: Array, latents: Array, gradient: Array) -> Array:
+        for i, effect in self._skewed():
+            offset = scale[..., i] * latents[..., i]
+            slope = gradient[..., i] * effect.constrain(offset)[1] - effect.weight_slope(offset)
+            gradient = with_columns(gradient, i, slope)
+        return gradient
 
-    @property
-    def probed(self) -> int:
+    def _skewed(self) -> list[tuple[int, Effect]]:
+        return [(i, effect) for i, effect in enumerate(self.field.effects) if not effect.normal]
+
+    def grams(self, weights: Array, modes: Array) -> list[tuple[Array, Array]]:
         last = self.field.bases[-1] if self.field.bases else None
-        if isinstance(last, Torus) and isinstance(self.binning, Direct) and last.copies == 1:
-            others = self.size - math.prod(last.shape)
-            if last.shape and others <= 32 and not any(last.cubic):
-                return others
-        return self.size
-
-    def gram(self, weights: Array, modes: Array) -> Array:
-        last: Any = self.field.bases[-1]
-        return last.gram(weights.reshape(self.field.shape).sum(0), modes - self.probed)
+        if not (isinstance(last, Torus) and last.shape and isinstance(self.binning, Direct)):
+            return []
+        weights = weights.reshape(self.field.shape)
+        copies, places = np.divmod(modes - (self.size - last.size), math.prod(last.shape))
+        return [
+            (np.flatnonzero(copies == copy), last.gram(own, places[copies == copy]))
+            for copy, own in enumerate(weights if last.copies > 1 else [weights.sum(0)])
+            if copy in copies
+        ]

@@ -3,103 +3,17 @@
 import functools
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from gpcox.arrays import Array, Module, namespace, static
+from gpcox.arrays import Array, namespace
 from gpcox.field.bases import Basis, Seeds
 from gpcox.field.hartley import even_transform, hartley, unfold
+from gpcox.field.rings import Padded, taps
 from gpcox.kernels.algebra import Kernel
-
-
-def taps(share: Array, cubic: bool) -> dict[int, Array]:
-    """Interpolation weights by node, at a `share` of the way from node 0 to node 1."""
-    nodes = (-1, 0, 1, 2) if cubic else (0, 1)
-    return {i: math.prod((share - j) / (i - j) for j in nodes if j != i) for i in nodes}
-
-
-class Ring(Module):
-    """One axis of the torus: `size` nodes, `spacing` apart, from the coordinate `first`."""
-
-    first: float
-    spacing: float
-    response: Array  # by frequency, the share of a wave's power that survives binning
-    size: int = static()
-
-    def lags(self) -> Array:
-        """The separations (images, size // 2 + 1) at which the kernel is summed."""
-        return self.spacing * np.arange(self.size // 2 + 1)[None]
-
-    def emphasis(self) -> Array:
-        """By frequency, the factor that undoes the blur of interpolating between nodes."""
-        return np.ones(self.size // 2 + 1)
-
-    def to_cells(self, values: Array) -> Array:
-        """From nodes to cell centres, along the last axis."""
-        raise NotImplementedError
-
-
-class Padded(Ring):
-    """A node at every `stride`-th cell centre, and then padding."""
-
-    cells: int = static()
-    stride: int = static()
-    cubic: bool = static()  # the interpolation between nodes, which is otherwise linear
-
-    @property
-    def used(self) -> int:
-        return math.ceil((self.cells - 1) / self.stride) + 1
-
-    @property
-    def gap(self) -> float:
-        """The distance from the last cell, round the back, to the first."""
-        return (self.size - (self.cells - 1) / self.stride) * self.spacing
-
-    def lags(self) -> Array:
-        # Summing over the neighbouring images keeps the covariance smooth where the ring closes.
-        images = self.size * np.array([[-1], [0], [1]])
-        return self.spacing * (np.arange(self.size // 2 + 1) + images)
-
-    def emphasis(self) -> Array:
-        blur = 0 if self.cubic else (1 - self.stride**-2) / 3
-        return 1 + blur * np.sin(np.pi * np.fft.rfftfreq(self.size)) ** 2
-
-    def to_cells(self, values: Array) -> Array:
-        if self.stride > 1:
-            xp, weights = namespace(values), taps(np.arange(self.stride) / self.stride, self.cubic)
-            near = [xp.roll(values, -node, -1)[..., : self.used] for node in weights]
-            blend = np.stack(list(weights.values())).astype(values.dtype)
-            values = (xp.stack(near, -1) @ blend).reshape(*values.shape[:-1], -1)
-        return values[..., : self.cells]
-
-
-class Cycle(Ring):
-    """One period of a season, wound round the cells as often as it takes."""
-
-    left: Array  # the node before each cell centre
-    share: Array  # and how far past that node the centre lies
-
-    def to_cells(self, values: Array) -> Array:
-        xp = namespace(values)
-        rise = xp.roll(values, -1, -1) - values
-        return values[..., self.left] + self.share * rise[..., self.left]
-
-
-class Tiled(Ring):
-    """A season of a whole number of cells, which needs only copying. Clock changes cut it."""
-
-    runs: tuple[tuple[int, int], ...] = static()  # the first node and length of each stretch
-
-    def to_cells(self, values: Array) -> Array:
-        xp, parts = namespace(values), []
-        for first, length in self.runs:
-            shape = (*values.shape[:-1], (first + length) // self.size + 1, self.size)
-            repeated = xp.broadcast_to(values[..., None, :], shape).reshape(*shape[:-2], -1)
-            parts.append(repeated[..., first : first + length])
-        return xp.concatenate(parts, axis=-1)
+from gpcox.kernels.parameters import bind
 
 
 class Torus(Basis):
@@ -119,21 +33,23 @@ class Torus(Basis):
     def _active(self) -> list[tuple[int, Any]]:
         return [(axis, ring) for axis, ring in enumerate(self.rings) if ring is not None]
 
-    def spectrum(self, kernel: Kernel) -> Array:
+    def spectrum(self, kernel: Kernel, values: Sequence[Array] = ()) -> Array:
         ndim, lags = len(self.shape), [0.0] * len(self.rings)
         for i, (axis, ring) in enumerate(self._active):
             lags[axis] = ring.lags().reshape(
                 [-1 if j == i else 1 for j in range(ndim)]
                 + [ring.size // 2 + 1 if j == i else 1 for j in range(ndim)]
             )
-        value = kernel.at_lag(lags)
-        xp = namespace(value)
-        row = xp.asarray(value).sum(tuple(range(ndim)))
-        power = even_transform(row, self.shape) / math.prod(self.shape)
+        covariance = bind(kernel, [v[(..., *[None] * 2 * ndim)] for v in values]).at_lag(lags)
+        xp = namespace(covariance)
+        row = xp.asarray(covariance).sum(tuple(range(-2 * ndim, -ndim)))
+        power = even_transform(row, self.shape)
         # Below the floor lies only rounding noise, which would have wild gradients.
-        floor = max(xp.finfo(power.dtype).eps, 1e-13) * power.max()
-        emphasis = functools.reduce(np.multiply.outer, [r.emphasis() for _, r in self._active], 1.0)
-        return xp.sqrt(xp.maximum(power, floor)) * emphasis
+        peak = power.max(tuple(range(-ndim, 0)), keepdims=True)
+        power = xp.maximum(power, max(xp.finfo(power.dtype).eps, 1e-13) * peak)
+        kept = [ring.kept[: ring.size // 2 + 1] for _, ring in self._active]
+        blur = functools.reduce(np.multiply.outer, kept, np.sqrt(math.prod(self.shape)))
+        return xp.sqrt(power) / blur.astype(power.dtype)
 
     def amplitude(self, spectrum: Array) -> Array:
         return unfold(spectrum, self.shape)
@@ -142,34 +58,45 @@ class Torus(Basis):
         return hartley(coefficients, len(self.shape))
 
     def cells(self, coefficients: Array) -> Array:
-        return self._to_cells(self.nodes(coefficients))
-
-    def _to_cells(self, values: Array) -> Array:
-        xp, lead = namespace(values), values.shape[: values.ndim - len(self.shape)]
+        values, ndim = self.nodes(coefficients), len(self.rings)
+        lead = values.shape[: values.ndim - len(self.shape)]
         values = values.reshape(*lead, *[1 if ring is None else ring.size for ring in self.rings])
-        for axis, ring in self._active:
-            axis += len(lead)
-            values = xp.moveaxis(ring.to_cells(xp.moveaxis(values, axis, -1)), -1, axis)
+        for axis, ring in reversed(self._active):  # the last axis is the slow one to interpolate
+            values = ring.to_cells(values, axis - ndim)
         return values
+
+    def _marginal(self, values: Array) -> Array:
+        flat = tuple(axis for axis, ring in enumerate(self.rings, -len(self.rings)) if ring is None)
+        return values.sum(flat) if flat else values
+
+    def transpose(self, values: Array) -> Array:
+        values = self._marginal(values)
+        for axis, (_, ring) in enumerate(self._active, -len(self.shape)):
+            values = ring.from_cells(values, axis)
+        return self.nodes(values)
 
     def gain(self, weights: Array) -> Array:
         gain = weights.sum(tuple(range(1, weights.ndim)))
         for _, ring in self._active:
-            gain = gain[..., None] * ring.response
+            gain = gain[..., None] * (ring.response * ring.kept**2)
         return gain
 
     def gram(self, weights: Array, modes: Array) -> Array:
-        """`columns' diag(weights) columns` for flat `modes`, from a single FFT of the weights."""
-        flat = tuple(axis for axis, ring in enumerate(self.rings) if ring is None)
-        to_nodes = jax.linear_transpose(self._to_cells, jnp.zeros(self.shape))
-        waves = jnp.fft.fftn(to_nodes(weights.sum(flat, keepdims=True))[0]).ravel()
-        difference: Array = 0
-        total: Array = 0
-        for index, size in zip(jnp.unravel_index(modes, self.shape), self.shape):
-            below, above = index[:, None] - index, index[:, None] + index
-            difference = difference * size + jnp.where(below < 0, below + size, below)
-            total = total * size + jnp.where(above >= size, above - size, above)
-        return waves.real[difference] - waves.imag[total]
+        """`columns' diag(weights) columns` for one copy's flat `modes`.
+
+        The product of two waves is the sum of two more, so one transform gives all the pairs.
+        """
+        waves, kept, index = self._marginal(weights), 1.0, 0
+        places = zip(self._active, np.unravel_index(modes, self.shape))
+        for axis, ((_, ring), place) in enumerate(places, -len(self.shape)):
+            # Centred on frequency 0, the flat index of the waves is linear in the frequency.
+            frequency = (place + ring.size // 2) % ring.size - ring.size // 2
+            reach = 2 * abs(frequency).max()
+            waves = ring.waves(waves, axis).take(np.arange(-reach, reach + 1), axis, mode="wrap")
+            kept, index = kept * ring.kept[place], index * (2 * reach + 1) + frequency
+        centred = index[:, None] + waves.size // 2
+        gram = waves.real.take(centred - index) - waves.imag.take(centred + index)
+        return gram * kept * kept[:, None]
 
     def at(self, latents: Array, spectrum: Array, x: Array, clock: Array, seeds: Seeds) -> Array:
         ndim = len(self.shape)

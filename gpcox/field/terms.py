@@ -13,7 +13,8 @@ from gpcox.arrays import Array
 from gpcox.field.bases import Basis, Slope, Walk
 from gpcox.field.grid import Grid, check_size
 from gpcox.field.hartley import fast_size
-from gpcox.field.spectral import Cycle, Padded, Tiled, Torus, taps
+from gpcox.field.rings import Cycle, Padded, Tiled, taps
+from gpcox.field.spectral import Torus
 from gpcox.kernels import AR1, Brownian, Constant, Linear, Periodic, SquaredExponential, WhiteNoise
 from gpcox.kernels.algebra import DECAYS, FLAT, PERSISTS, Kernel, Leaf, Product, Sum
 from gpcox.kernels.parameters import Slot, bind
@@ -63,11 +64,11 @@ class Term:
         return min([width, *(period / 8 for period in periods if isinstance(period, float))])
 
     def stride_error(
-        self, values: Values, axis: int, grid: Grid, stride: int, cubic: bool, events: float
+        self, values: Values, axis: int, grid: Grid, stride: int, events: float
     ) -> float:
         """The harm, 1 being the most allowed, of interpolating between every `stride`-th cell."""
         ndim, step = len(grid.shape), stride * grid.spacing[axis]
-        nodes, weights = np.array(list(taps(0.5, cubic).items())).T
+        nodes, weights = np.array(list(taps(0.5, cubic=True).items())).T
         among, across = (
             along(self.kernel, values, axis, ndim, step * lags.ravel())
             for lags in (nodes[:, None] - nodes, nodes - 0.5)
@@ -77,7 +78,9 @@ class Term:
         lost = ndim * abs(1 - kept / full) * self.share(values, ndim)[:, 0]
         missed = full + kept - 2 * across @ weights
         per_node = events * stride**ndim / math.prod(grid.shape)
-        return float(max(np.median(lost) / 0.012, np.quantile(missed, 0.8) * per_node / 0.02))
+        # Short length scales are cheap to allow for, unless the grid is large.
+        level = 0.97 if math.prod(grid.shape) < 4096 else 0.8
+        return float(np.quantile(np.maximum(lost / 0.012, missed * per_node / 0.02), level))
 
 
 def along(kernel: Kernel, values: Values, axis: int, ndim: int, lags: Array) -> Array:
@@ -178,23 +181,17 @@ class Site:
             )
         axes = range(len(grid.shape))
 
-        def torus(coarse: bool, cubic: bool) -> Torus:
-            rings = (self._ring(term, values, axis, level, coarse, cubic) for axis in axes)
-            return Torus(copies, tuple(rings))
+        def torus(coarse: bool) -> Torus:
+            return Torus(copies, tuple(self._ring(term, values, a, level, coarse) for a in axes))
 
-        fine = torus(False, False)
-        if fine.size < 4096 or self.padding is not None:
+        fine = torus(False)
+        if fine.size < 256 or self.padding is not None:
             return fine
-        # A long length scale needs much padding but few nodes. Cubic interpolation needs the
-        # fewest, but costs more a cell, so it is for grids that are nearly all padding.
-        coarse = torus(True, False)
-        if coarse.size > 4 * copies * math.prod(grid.shape):
-            coarse = torus(True, True)
-        return coarse if coarse.size < 0.5 * fine.size else fine
+        # A long length scale needs much padding but few nodes.
+        coarse = torus(True)
+        return coarse if coarse.size < 0.55 * fine.size else fine
 
-    def _ring(
-        self, term: Term, values: Values, axis: int, level: float, coarse: bool, cubic: bool
-    ) -> Any:
+    def _ring(self, term: Term, values: Values, axis: int, level: float, coarse: bool) -> Any:
         grid, far = self.grid, term.kernel.far(axis)
         cells, step, centres = grid.shape[axis], grid.spacing[axis], grid.centres(axis)
         if far == FLAT:
@@ -203,7 +200,7 @@ class Site:
             return self._season(term, values, axis)
         stride = 1
         for wider in (2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256, 512, 1024) if coarse else ():
-            if term.stride_error(values, axis, grid, wider, cubic, self.events) > 0.6:
+            if term.stride_error(values, axis, grid, wider, self.events) > 0.6:
                 break
             stride = wider
         if self.padding is None:
@@ -217,9 +214,7 @@ class Site:
         size = fast_size(math.ceil((cells + gap / step) / stride - 1e-6) + 3 * (stride > 1))
         check_size(size / (1 if coarse or self.padding else 8), "The padded grid")
         response = self._response(axis, size, step * stride)
-        return Padded(
-            float(centres[0]), step * stride, response, size, cells, stride, cubic and stride > 1
-        )
+        return Padded(float(centres[0]), step * stride, response, size, cells, stride, stride > 1)
 
     def _season(self, term: Term, values: Values, axis: int) -> Any:
         period, clock = term.kernel.far(axis), self.clock(axis, self.grid.centres(axis))
@@ -280,18 +275,22 @@ class Site:
         ]
         return np.max(errors, axis=0) if errors else np.zeros(1)
 
+    def blur(self, term: Term, basis: Basis, values: Values) -> float:
+        """The harm that interpolation does, 1 being the most allowed."""
+        errors = [
+            term.stride_error(values, axis, self.grid, ring.stride, self.events)
+            for axis, ring in enumerate(getattr(basis, "rings", ()))
+            if isinstance(ring, Padded) and ring.stride > 1
+        ]
+        return max(errors, default=0.0)
+
     def suits(self, term: Term, basis: Basis, values: Values) -> bool:
         """Whether a basis is good enough to keep. This asks less than `basis` provides."""
         for axis, ring in enumerate(getattr(basis, "rings", ())):
             if isinstance(ring, Cycle) and 2 * ring.size < self._cycle_size(term, values, axis):
                 return False
-            strided = isinstance(ring, Padded) and ring.stride > 1
-            if (
-                strided
-                and term.stride_error(values, axis, self.grid, ring.stride, ring.cubic, self.events)
-                > 1
-            ):
-                return False
+        if self.blur(term, basis, values) > 1:
+            return False
         typical, high = np.quantile(
             self.wrap_error(term, basis, values), [0.5, 0.9 if len(self.grid.shape) == 1 else 0.7]
         )

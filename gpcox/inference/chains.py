@@ -12,8 +12,9 @@ from scipy.special import ndtri
 
 from gpcox.arrays import Array
 from gpcox.inference import devices
-from gpcox.inference.nested import Gaussian
+from gpcox.inference.gaussian import Gaussian
 from gpcox.inference.problem import Draws, Report
+from gpcox.inference.table import Table
 from gpcox.inference.transitions import State, hamiltonian, no_u_turn
 from gpcox.inference.whitening import Point, Whitening
 
@@ -21,7 +22,9 @@ from gpcox.inference.whitening import Point, Whitening
 RATE_TARGET, PARAMETER_TARGET = 0.5, 0.2
 WIDTH_TARGET = 0.018  # the relative Monte Carlo error of the bands' width, at 1,000 draws
 # Gradients times their cost, in latents, that a fit may spend: about a minute on two cores.
-BUDGET = 1.6e9
+BUDGET = 4e9
+# Compiled chains are about twice as fast as NumPy's. From this much work, that repays compiling.
+COMPILE_ABOVE = 1.5e8
 
 
 class Chains:
@@ -30,21 +33,21 @@ class Chains:
     def __init__(self, fit: Gaussian, count: int, rng: np.random.Generator, nuts: bool) -> None:
         self.problem, self.count, self.rng, self.nuts = fit.problem, count, rng, nuts
         self.whitening = Whitening.of(fit)
-        self.cost = fit.problem.size + fit.problem.bins + fit.preconditioner.root.size // 200
+        self.cost = fit.cost
         self.size, self.length, self.most, self.gradients = 0.4, 2.0, 1024, 0
         candidates = np.flatnonzero(fit.local.weights > 0)
-        self.watched = devices.put(
-            rng.choice(candidates if len(candidates) else [0], 48).astype(np.int32)
-        )
+        watched = rng.choice(candidates if len(candidates) else [0], 48).astype(np.int32)
         u = 0.7 * rng.standard_normal((count, len(fit.t)))
         z = self.whitening.whiten(fit.residuals(rng, count))
-        spectra = tuple(np.zeros((count, *np.shape(s))) for s in fit.local.spectra)
+        spectra = tuple(np.zeros((count, *np.shape(s))) for s in fit.problem.spectra(fit.t))
         self.state = State((u, z), u[:, :0], (u, z), Point(u, z, spectra), np.zeros((count, 48)))
         # A wide posterior has tails that need far shorter steps than its bulk does.
         self.target = 0.85 if nuts else 0.75
         if fit.reach.max(initial=0) > 0.25:
             self.target = 0.95 if self.problem.size < 4000 else 0.88
-        self._fit, self._shared = fit, fit.put((fit.problem, self.whitening))
+        self._fit, self._compiled = fit, nuts or fit.compiled
+        shared = (fit.problem, self.whitening, None if nuts else Table.of(fit), watched)
+        self._shared = fit.put(shared, self._compiled)
         self._evaluate(u, z)
 
     def _evaluate(self, u: Array, z: Array) -> None:
@@ -55,11 +58,11 @@ class Chains:
         self._transition(np.zeros(self.count), 0 if self.nuts else 1)
 
     def _transition(self, sizes: Array, steps: int) -> dict[str, Array]:
-        kind = np.float32 if self._fit.single else float
+        kind = self._fit.kind
         momentum = tuple(self.rng.standard_normal(q.shape, kind) for q in self.state.position)
         chance = self.rng.random(self.count)
         chance = (chance * 2**31).astype(np.int32) if self.nuts else np.log(chance)
-        shared = (*self._shared, self.watched, steps)
+        shared = (*self._shared, steps)
         kernel = no_u_turn if self.nuts else hamiltonian
         with self._fit.precision():
             self.state, stats = kernel(shared, (self.state, momentum, sizes, chance))
@@ -73,6 +76,9 @@ class Chains:
         if self.nuts:
             return self._transition(self.size * (0.6 + jitter / 2), most.bit_length() - 1)
         steps = min(math.ceil(self.length / self.size), self.most, most)
+        work = (self.gradients + 60 * steps * self.count) * self.problem.width
+        if work > COMPILE_ABOVE and not self._compiled:
+            self._compiled, self._shared = True, self._fit.put(self._shared, True)
         return self._transition(min(self.size, self.length / steps) * jitter, steps)
 
     def trace(self) -> Array:
@@ -137,7 +143,8 @@ class Chains:
         covariance = trust * np.atleast_2d(np.cov(t.T)) + (1 - trust) * old.spread @ old.spread.T
         new = {"centre": centre, "spread": np.linalg.cholesky(covariance)}
         self.whitening = old._replace(**new)
-        self._shared = (self._shared[0], self._shared[1]._replace(**self._fit.put(new)))
+        problem, whitening, *rest = self._shared
+        self._shared = (problem, whitening._replace(**self._fit.put(new, self._compiled)), *rest)
         u, z = devices.get(self.state.position)
         t = old.centre + u @ old.spread.T
         self._evaluate(np.linalg.solve(new["spread"], (t - centre).T).T, z)

@@ -2,12 +2,16 @@
 
 import contextlib
 import contextvars
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from gpcox.arrays import namespace
+from gpcox.inference import host
 
 _pinned: contextvars.ContextVar[bool] = contextvars.ContextVar("pinned", default=False)
 
@@ -33,13 +37,21 @@ def round_up(batch: int) -> int:
     return batch if devices is None else -(-batch // devices.size) * devices.size
 
 
+def accelerated() -> bool:
+    """Whether there is more to gain than on one CPU, where NumPy needs no compilation."""
+    return jax.default_backend() != "cpu" or mesh() is not None
+
+
+def cast(tree: Any, kind: Any) -> Any:
+    """The arrays in NumPy, with every float of one `kind`."""
+    arrays = jax.tree.map(np.asarray, tree)
+    return jax.tree.map(lambda a: a.astype(kind, copy=False) if a.dtype.kind == "f" else a, arrays)
+
+
 def put(tree: Any, split: bool = False) -> Any:
     """Copy arrays to every device, or `split` their first axis among the devices."""
-    # Cast here, since JAX would reuse an array's earlier conversion to another precision.
-    kind = jax.dtypes.canonicalize_dtype(float)
-    tree = jax.tree.map(
-        lambda a: np.asarray(a, kind if np.result_type(a).kind == "f" else None).view(), tree
-    )
+    # Views, since JAX would reuse an array's earlier conversion to another precision.
+    tree = jax.tree.map(np.ndarray.view, cast(tree, jax.dtypes.canonicalize_dtype(float)))
     devices = mesh()
     if devices is None:
         return jax.device_put(tree)
@@ -65,16 +77,15 @@ def get(tree: Any) -> Any:
 
 
 def batched(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    """Compile `function(shared, item)` for a batch of items, each device taking its share."""
+    """Run `function(shared, batch)` where `shared` lies: in NumPy, or compiled on the devices."""
 
     def run(devices: Mesh | None, shared: Any, batch: Any) -> Any:
-        mapped = jax.vmap(function, (None, 0))
-        if devices is not None:
-            whole, split = PartitionSpec(), PartitionSpec("batch")
-            mapped = jax.shard_map(
-                mapped, mesh=devices, in_specs=(whole, split), out_specs=split, check_vma=False
-            )
-        return mapped(shared, batch)
+        if devices is None:
+            return function(shared, batch)
+        whole, split = PartitionSpec(), PartitionSpec("batch")
+        return jax.shard_map(
+            function, mesh=devices, in_specs=(whole, split), out_specs=split, check_vma=False
+        )(shared, batch)
 
     run.__name__ = function.__name__
     compiled = jax.jit(run, static_argnums=0)
@@ -83,6 +94,9 @@ def batched(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
         def on_device(leaf: Any) -> Any:
             return leaf if isinstance(leaf, jax.Array) else put(leaf, split=True)
 
+        if namespace(shared) is np:
+            batch = cast(batch, jax.dtypes.canonicalize_dtype(float))
+            return host.in_pieces(functools.partial(function, shared), batch)
         return compiled(mesh(), shared, jax.tree.map(on_device, batch))
 
     return call

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from gpcox.inference import chains, devices
-from gpcox.inference.nested import Gaussian
+from gpcox.inference.gaussian import Gaussian
 from gpcox.inference.problem import Draws, Report
 from gpcox.inference.whitening import Point, Whitening
 
@@ -14,7 +14,7 @@ from gpcox.inference.whitening import Point, Whitening
 @devices.batched
 def _place(shared: Any, position: Any) -> Point:
     problem, whitening = shared
-    return whitening.place(problem, *position)[0]
+    return whitening.place(problem, *position)
 
 
 def mgvi(fit: Gaussian, draws: int, rng: np.random.Generator, report: Report, dtype: Any) -> Draws:
@@ -22,18 +22,19 @@ def mgvi(fit: Gaussian, draws: int, rng: np.random.Generator, report: Report, dt
     if not (fit.converged and fit.suffices()):
         return chains.sample(fit, draws, rng, report, False, dtype)
     whitening = Whitening.of(fit)
-    shared = fit.put((fit.problem, whitening))
+    shared = fit.put((fit.problem, whitening), fit.compiled)
     fields = jax.tree.map(
-        lambda a: np.empty((draws, *np.shape(a)), dtype), (fit.mean, fit.local.spectra)
+        lambda a: np.empty((draws, *np.shape(a)), dtype), (fit.mean, fit.problem.spectra(fit.t))
     )
     result = Point(np.empty((draws, len(fit.t))), *fields)
+    u = rng.spawn(1)[0].standard_normal((draws + 2 * fit.batch, len(fit.t)))
     for first in range(0, draws, 2 * fit.batch):
         # A residual and its mirror image: two draws for one solve, and a mean without noise.
-        z = whitening.whiten(fit.residuals(rng, fit.batch))
-        u = rng.standard_normal((2, fit.batch, len(fit.t)))
+        pairs = min(fit.batch, devices.round_up((draws - first + 1) // 2))
+        z = whitening.whiten(fit.residuals(rng, pairs))
         for side, sign in enumerate((1, -1)):
             with fit.precision():
-                point = devices.get(_place(shared, (u[side], sign * z)))
+                point = devices.get(_place(shared, (u[first + side :: 2][: len(z)], sign * z)))
             for whole, part in zip(jax.tree.leaves(result), jax.tree.leaves(point)):
                 rows = whole[first + side : first + 2 * fit.batch : 2]
                 rows[...] = part[: len(rows)]
@@ -48,7 +49,7 @@ def nuts(fit: Gaussian, draws: int, rng: np.random.Generator, report: Report, dt
 def mode(fit: Gaussian, draws: int, rng: np.random.Generator, report: Report, dtype: Any) -> Draws:
     """The most probable field, given the hyperparameters at their marginal mode."""
     fit.variance = np.zeros_like(fit.variance)
-    fit.move(fit.t, fit.mean)
+    fit.move(fit.mean)
     for _ in range(50):
         (newton,) = fit.solve([(-fit.local.gradient, 0.0, 0.0, (1e-12, 1e-4))])
         if -fit.local.gradient @ newton.x < 1e-8 * (1 + fit.informed):
@@ -57,4 +58,4 @@ def mode(fit: Gaussian, draws: int, rng: np.random.Generator, report: Report, dt
         report("finding the mode")
     else:
         fit.converged = False
-    return Draws(fit.t[None], fit.mean[None], tuple(s[None] for s in fit.local.spectra))
+    return Draws(fit.t[None], fit.mean[None], fit.problem.spectra(fit.t[None]))

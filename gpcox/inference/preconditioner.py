@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
+import scipy.linalg
 
-from gpcox.arrays import Array
+from gpcox.arrays import Array, with_columns
 from gpcox.inference.problem import Problem
-from gpcox.inference.solver import Metric
 
 
 class Preconditioner(NamedTuple):
@@ -20,46 +18,53 @@ class Preconditioner(NamedTuple):
     gain: Array  # the problem's estimate, made exact on the block
 
     def __call__(self, x: Array) -> Array:
-        block = (x[self.modes] @ self.root) @ self.root.T
-        return (self.diagonal * x).at[self.modes].set(block, unique_indices=True)
+        block = (x.take(self.modes, -1) @ self.root) @ self.root.T
+        return with_columns(self.diagonal * x, self.modes, block)
 
 
-def block_size(problem: Problem) -> int:
-    """From the problem's shape alone, so that new data compile nothing."""
-    wanted = 256 if problem.bins <= 128 else 512 if problem.bins <= 512 else 1024
-    return min(problem.size, 2048 if max(problem.size, problem.bins) > 200_000 else wanted)
+def block_size(problem: Problem, information: np.ndarray) -> int:
+    """Enough for every latent that the data inform, unless that costs more than it saves."""
+    most = 2048 if problem.width > 200_000 else 1024 if problem.bins > 512 else 512
+    wanted = 64 * (1 + np.count_nonzero(information > 0.1) // 64)
+    return min(problem.size, most, int(wanted))
 
 
-def choose_modes(problem: Problem, information: np.ndarray) -> np.ndarray:
+def _best(information: np.ndarray, count: int) -> np.ndarray:
     """The latents that the data inform most, best first."""
-    rank = -information
-    if problem.probed < problem.size:
-        rank[: problem.probed] = -np.inf
-    modes = np.sort(np.argpartition(rank, block_size(problem) - 1)[: block_size(problem)])
-    return modes[np.argsort(rank[modes], kind="stable")].astype(np.int32)
+    rank = -np.log(information + 1e-300).round(6)  # so that rounding errors break no ties
+    modes = np.flatnonzero(rank <= np.partition(rank, count - 1)[count - 1])
+    return modes[np.argsort(rank[modes], kind="stable")[:count]].astype(np.int32)
 
 
-@jax.jit
+def _gram(problem: Problem, tangent: Any, weights: Array, modes: Array, quick: bool) -> Array:
+    gram, probed = np.zeros((len(modes), len(modes))), np.arange(len(modes))
+    for places, block in problem.grams(weights, modes) if quick else ():
+        gram[np.ix_(places, places)], probed = block, np.setdiff1d(probed, places)
+    step = 1 + 100_000 // problem.width
+    for rows in (probed[first : first + step] for first in range(0, len(probed), step)):
+        units = np.zeros((len(rows), problem.size))
+        units[range(len(rows)), modes[rows]] = 1
+        gram[rows] = problem.pull(tangent, weights * problem.push(tangent, units))[:, modes]
+    gram[:, probed] = gram[probed].T
+    return gram
+
+
 def factorise(
-    problem: Problem, amplitude: Array, mean: Array, weights: Array, gain: Array, modes: Array
+    problem: Problem, tangent: Any, amplitude: Array, weights: Array, gain: Array, rough: bool
 ) -> Preconditioner:
-    size = len(modes)
-    probed = problem.probed if problem.probed < problem.size else size
-    metric = Metric.at(problem.log_expected, amplitude * mean, jnp.sqrt(weights))
-
-    def column(mode: Array) -> Array:
-        return metric.pull(metric.push(jnp.where(jnp.arange(problem.size) == mode, 1.0, 0)))[modes]
-
-    batch = 1 << max(0, min(probed, 400_000 // problem.size).bit_length() - 1)
-    padded = jnp.pad(modes[:probed], (0, -probed % batch))
-    gram = jax.lax.map(jax.vmap(column), padded.reshape(-1, batch)).reshape(-1, size)[:probed]
-    if probed < size:
-        rest = jnp.hstack([gram[:, probed:].T, problem.gram(weights, modes[probed:])])
-        gram = jnp.vstack([gram, rest])
-    scale, exact = amplitude[modes], jnp.diagonal(gram)
-    # The ridge outweighs the rounding error of a block whose entries are huge.
-    block = scale[:, None] * gram * scale + jnp.diag(1 + 1e-13 * scale**2 * exact)
-    lower = jax.lax.linalg.cholesky(block, symmetrize_input=False)
-    root = jax.scipy.linalg.solve_triangular(lower, jnp.eye(size), lower=True).T
-    diagonal = (1 / (1 + amplitude**2 * gain)).at[modes].set((root**2).sum(axis=1))
-    return Preconditioner(modes, root, diagonal, gain.at[modes].set(exact))
+    information = amplitude**2 * gain
+    modes = _best(information, min(block_size(problem, information), 512 if rough else 4096))
+    # Quick blocks are approximate between nodes, which very rich data can make indefinite.
+    for quick in (True, False):
+        block = _gram(problem, tangent, weights, modes, quick)
+        exact, scale = block.diagonal().copy(), amplitude[modes]
+        block *= scale
+        block *= scale[:, None]
+        # The ridge outweighs the rounding error of a block whose entries are huge.
+        np.fill_diagonal(block, 1 + (1 + 1e-13) * scale**2 * exact)
+        lower, failed = scipy.linalg.lapack.dpotrf(block.T, lower=True, overwrite_a=True)
+        if not failed:
+            break
+    root = scipy.linalg.lapack.dtrtri(lower, lower=True, overwrite_c=True)[0].T
+    diagonal = with_columns(1 / (1 + information), modes, np.vecdot(root, root))
+    return Preconditioner(modes, root, diagonal, with_columns(gain.copy(), modes, exact))

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 from gpcox.arrays import Array
 
@@ -12,7 +12,8 @@ Report = Callable[[str], None]  # called once per step, with a few words on wher
 class Problem(Protocol):
     """A pytree with standard-normal latents `xi` and standardised hyperparameters `t`.
 
-    The coefficients `amplitude(t) * xi` give one log expected count, `eta`, per bin.
+    The coefficients `amplitude * xi` give one log expected count, `eta`, per bin. Arrays may be
+    NumPy's or JAX's, and may have leading axes, except in `gain` and `grams`.
     """
 
     @property
@@ -21,6 +22,14 @@ class Problem(Protocol):
 
     @property
     def bins(self) -> int: ...
+
+    @property
+    def width(self) -> int:
+        """The length of the longest array that one draw needs."""
+
+    @property
+    def noise_parameters(self) -> list[int]:
+        """The hyperparameters of the likelihood."""
 
     @property
     def gaussian_suffices(self) -> bool:
@@ -32,31 +41,43 @@ class Problem(Protocol):
     def spectra(self, t: Array) -> tuple[Array, ...]:
         """The amplitudes, term by term, without the repeats that symmetry implies."""
 
-    def amplitude(self, spectra: tuple[Array, ...]) -> Array:
+    def amplitude(self, t: Array, spectra: tuple[Array, ...]) -> Array:
         """The prior standard deviation of each coefficient."""
 
-    def log_expected(self, coefficients: Array) -> Array: ...
+    def log_expected(self, coefficients: Array) -> tuple[Array, Any]:
+        """`eta`, and the tangent from which `push` and `pull` get its Jacobian `J`."""
+
+    def push(self, tangent: Any, change: Array) -> Array:
+        """`J change`"""
+
+    def pull(self, tangent: Any, weights: Array) -> Array:
+        """`J' weights`"""
+
+    def gain(self, weights: Array) -> Array:
+        """Roughly the diagonal of `J' diag(weights) J`."""
+
+    def grams(self, weights: Array, modes: Array) -> list[tuple[Array, Array]]:
+        """Quick blocks of that matrix, with zeros between them: (places in `modes`, block)."""
 
     def energy(self, eta: Array, t: Array) -> Array:
-        """The negative log likelihood of each bin, up to a constant."""
+        """The negative log likelihood, up to a constant."""
+
+    def score(self, eta: Array, t: Array) -> Array:
+        """The log likelihood's gradient in `eta`."""
 
     def fisher(self, eta: Array, t: Array) -> Array:
         """Each bin's Fisher information about its `eta`."""
 
     def log_prior(self, t: Array) -> Array: ...
 
+    def hyper_gradient(self, eta: Array, t: Array) -> Array:
+        """The gradient in `t` of the energy less the log prior, with `eta` held."""
+
     def constrain(self, coefficients: Array) -> tuple[Array, Array]:
         """The coefficients within their bounds, and the log ratio of their prior to the normal."""
 
-    def gain(self, weights: Array) -> Array:
-        """Roughly the diagonal of `J' diag(weights) J`, with `J` the Jacobian of `log_expected`."""
-
-    @property
-    def probed(self) -> int:
-        """The number of leading latents that `gram` does not cover."""
-
-    def gram(self, weights: Array, modes: Array) -> Array:
-        """A quick upper bound on that matrix's block for `modes`, all of them past `probed`."""
+    def unconstrain(self, scale: Array, latents: Array, gradient: Array) -> Array:
+        """From an energy's gradient after `constrain` to that before it, less the log ratio's."""
 
 
 @dataclasses.dataclass

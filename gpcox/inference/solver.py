@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
-from gpcox.arrays import Array
+from gpcox.arrays import Array, namespace, while_loop
 
 Linear = Callable[[Array], Array]
 
@@ -43,27 +43,31 @@ def conjugate_gradients(
     tolerance: Array,
     limit: Array,
 ) -> tuple[Array, Array]:
-    """Solve `matrix(x) = target`. Return `x` and the number of iterations.
+    """Solve `matrix(x) = target` along the last axis. Return `x` and the number of iterations.
 
-    It stops when the preconditioned squared residual, which estimates the squared error in
+    A row stops when its preconditioned squared residual, which estimates the squared error in
     posterior standard deviations, is under `tolerance`.
     """
+    xp = namespace(target)
 
-    def unfinished(state: tuple[Array, ...]) -> Array:
+    def active(state: tuple[Array, ...]) -> Array:
         *_, norm, count = state
         return (count < 0) | ((norm > tolerance) & (count < limit))
 
     def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
         x, residual, direction, norm, count = state
-        image = matrix(direction)
         # The first pass steps from zero to `start`, so that the matrix is compiled only once.
-        length = jnp.where(count < 0, 1, norm / jnp.sum(direction * image))
-        residual = residual - length * image
+        going, first = active(state), count < 0
+        image = direction if xp is np and first.all() and not start.any() else matrix(direction)
+        length = xp.where(first, 1, xp.where(going, norm / xp.vecdot(direction, image), 0))
+        residual = residual - length[..., None] * image
         smoothed = precondition(residual)
-        new_norm = jnp.sum(residual * smoothed)
-        turn = jnp.where(count < 0, 0, new_norm / norm)
-        return x + length * direction, residual, smoothed + turn * direction, new_norm, count + 1
+        new_norm = xp.vecdot(residual, smoothed)
+        turn = xp.where(going & ~first, new_norm / norm, 0)[..., None]
+        x = x + length[..., None] * direction
+        return x, residual, smoothed + turn * direction, new_norm, count + going
 
-    state = (jnp.zeros_like(target), target, start, jnp.ones((), target.dtype), jnp.asarray(-1))
-    x, *_, count = jax.lax.while_loop(unfinished, step, state)
+    ones = xp.ones(target.shape[:-1], target.dtype)
+    state = (xp.zeros_like(target), target, start, ones, -ones.astype(np.int32))
+    x, *_, count = while_loop(lambda state: active(state).any(), step, state)
     return x, count

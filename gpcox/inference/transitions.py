@@ -4,8 +4,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from gpcox.arrays import Array
+from gpcox.arrays import Array, namespace, while_loop
 from gpcox.inference import devices
 from gpcox.inference.whitening import Point
 
@@ -18,46 +19,54 @@ class State(NamedTuple):
     watched: Array  # the log expected counts of a few bins
 
 
-def _evaluate(shared: Any, position: tuple[Array, Array]) -> State:
-    problem, whitening, watched = shared[:3]
-    value_and_grad = jax.value_and_grad(lambda q: whitening.excess(problem, *q), has_aux=True)
-    (excess, (point, eta)), gradient = value_and_grad(position)
-    return State(position, excess, gradient, point, eta[watched])
-
-
 def _square(tree: Any) -> Array:
-    return sum(jnp.sum(leaf**2) for leaf in jax.tree.leaves(tree)) / 2
+    return sum(namespace(leaf).vecdot(leaf, leaf) for leaf in jax.tree.leaves(tree)) / 2
 
 
 @devices.batched
-def hamiltonian(shared: Any, item: Any) -> tuple[State, dict[str, Array]]:
+def hamiltonian(shared: Any, chains: Any) -> tuple[State, dict[str, Array]]:
     """Hamiltonian Monte Carlo that follows the standard normal exactly, by rotation.
 
     Only the posterior's departure from it limits the step, however many latents there are.
     """
-    start, momentum, angle, threshold = item
-    steps, cos, sin = shared[3], jnp.cos(angle), jnp.sin(angle)
+    problem, whitening, table, watched, steps = shared
+    start, momentum, angle, threshold = chains
+    xp, angle = namespace(angle), angle[:, None]
+    cos, sin = xp.cos(angle), xp.sin(angle)
 
-    def step(i: Array, carry: Any) -> Any:
-        state, p = carry
-        kick = jnp.where(i == 0, angle / 2, angle)
-        p = jax.tree.map(lambda p, g: p - kick * g, p, state.gradient)
-        q = jax.tree.map(lambda q, p: cos * q + sin * p, state.position, p)
-        return _evaluate(shared, q), jax.tree.map(lambda q, p: cos * p - sin * q, state.position, p)
+    def kick(p: Any, gradient: Any, length: Array) -> Any:
+        return tuple(p - length * g for p, g in zip(p, gradient))
 
-    end, p = jax.lax.fori_loop(0, steps, step, (start, momentum))
-    p = jax.tree.map(lambda p, g: p - angle / 2 * g, p, end.gradient)
-    error = end.excess - start.excess + _square((end.position, p))
+    def rotate(q: Any, p: Any) -> Any:
+        return tuple(zip(*((cos * q + sin * p, cos * p - sin * q) for q, p in zip(q, p))))
+
+    def step(carry: Any) -> Any:
+        done, q, p = carry
+        return done + 1, *rotate(q, kick(p, whitening.force(problem, *q, table), angle))
+
+    first = rotate(start.position, kick(momentum, start.gradient, angle / 2))
+    _, q, p = while_loop(lambda carry: carry[0] < steps, step, (1, *first))
+    excess, point, eta, gradient = whitening.evaluate(problem, *q, table)
+    end = State(q, excess, gradient, point, eta[:, watched])
+    error = excess - start.excess + _square((q, kick(p, gradient, angle / 2)))
     error -= _square((start.position, momentum))
-    error = jnp.where(jnp.isnan(error), jnp.inf, error)
+    error = xp.where(xp.isnan(error), np.inf, error)
     moved = -error > threshold
-    state = jax.tree.map(lambda new, old: jnp.where(moved, new, old), end, start)
-    return state, {"acceptance_rate": jnp.exp(-jnp.maximum(error, 0)), "moved": moved}
+
+    def choose(new: Array, old: Array) -> Array:
+        return xp.where(moved.reshape(-1, *[1] * (new.ndim - 1)), new, old)
+
+    stats = {"acceptance_rate": xp.exp(-xp.maximum(error, 0)), "moved": moved}
+    return jax.tree.map(choose, end, start), stats
 
 
 @devices.batched
-def no_u_turn(shared: Any, item: Any) -> tuple[State, dict[str, Array]]:
-    """NumPyro's No-U-Turn sampler. `shared[3]` is the greatest depth of its tree."""
+def no_u_turn(shared: Any, chains: Any) -> tuple[State, dict[str, Array]]:
+    return jax.vmap(_no_u_turn, (None, 0))(shared, chains)
+
+
+def _no_u_turn(shared: Any, chain: Any) -> tuple[State, dict[str, Array]]:
+    """NumPyro's No-U-Turn sampler, with gradients by JAX."""
     from numpyro.infer.hmc_util import (
         IntegratorState,
         build_tree,
@@ -65,12 +74,12 @@ def no_u_turn(shared: Any, item: Any) -> tuple[State, dict[str, Array]]:
         velocity_verlet,
     )
 
-    start, momentum, size, seed = item
-    problem, whitening = shared[:2]
+    start, momentum, size, seed = chain
+    problem, whitening, _, watched, depth = shared
     cut = len(start.position[0])
 
     def potential(q: Array) -> Array:
-        return whitening.excess(problem, q[:cut], q[cut:])[0] + q @ q / 2
+        return whitening.evaluate(problem, q[:cut], q[cut:])[0] + q @ q / 2
 
     q = jnp.concatenate(start.position)
     origin = IntegratorState(
@@ -84,10 +93,13 @@ def no_u_turn(shared: Any, item: Any) -> tuple[State, dict[str, Array]]:
         jnp.ones(len(q)),
         size,
         jax.random.key(seed),
-        max_tree_depth=(shared[3], 10),
+        max_tree_depth=(depth, 10),
     )
-    state = _evaluate(shared, (tree.z_proposal[:cut], tree.z_proposal[cut:]))
-    state = state._replace(excess=jnp.where(jnp.isnan(state.excess), jnp.inf, state.excess))
+    position = (tree.z_proposal[:cut], tree.z_proposal[cut:])
+    excess, point, eta, _ = whitening.evaluate(problem, *position)
+    gradient = jax.grad(lambda q: whitening.evaluate(problem, *q)[0])(position)
+    excess = jnp.where(jnp.isnan(excess), jnp.inf, excess)
+    state = State(position, excess, gradient, point, eta[watched])
     return state, {
         "acceptance_rate": tree.sum_accept_probs / jnp.maximum(tree.num_proposals, 1),
         "moved": (tree.z_proposal != q).any(),

@@ -6,22 +6,32 @@ Jacobian, so a poor fit costs a sampler time but no accuracy.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
 
-from gpcox.arrays import Array
-from gpcox.inference.nested import Gaussian
+from gpcox.arrays import Array, namespace, with_columns
+from gpcox.inference.gaussian import Gaussian
 from gpcox.inference.problem import Problem
+from gpcox.inference.table import Table
 
 
 class Point(NamedTuple):
     t: Array
     latents: Array
     spectra: tuple[Array, ...]
+
+
+class _Parts(NamedTuple):
+    latents: Array
+    free: Array
+    width: Array
+    lean: Array
+    shrink: Array
+    room: Array
+    inner: Array
+    bend: Array
 
 
 class Whitening(NamedTuple):
@@ -33,6 +43,7 @@ class Whitening(NamedTuple):
     sharpness: Array  # the root of the metric's diagonal at the anchor
     pull: Array  # the mean is amplitude * pull / diagonal, mode by mode
     drift: Array  # and this is what that misses, to first order in t
+    leverage: Array  # of t on the log of the gain
     modes: Array
     root: Array
     freedom: Array  # the share of each whitened mode of the block that answers to the prior
@@ -40,7 +51,7 @@ class Whitening(NamedTuple):
     @classmethod
     def of(cls, fit: Gaussian) -> Whitening:
         modes, root, diagonal, gain = fit.preconditioner
-        scale = fit.local.amplitude
+        scale = fit.scale
         information = 1 + scale**2 * gain
         sharpness = np.sqrt(information)
         pull = fit.mean * information / np.where(scale > 0, scale, 1)
@@ -48,9 +59,8 @@ class Whitening(NamedTuple):
         seen = (1 / diagonal[modes] - 1) / np.maximum(information[modes] - 1, 1e-9)
         freedom = np.clip(1 - seen, 0, 0.99) @ root**2
         spread, root = np.linalg.cholesky(fit.covariance), sharpness[modes, None] * root
-        return cls(
-            fit.t, spread, fit.t, span, gain, sharpness, pull, fit.drift, modes, root, freedom
-        )
+        mean = (pull, fit.drift, fit.leverage)
+        return cls(fit.t, spread, fit.t, span, gain, sharpness, *mean, modes, root, freedom)
 
     def whiten(self, residuals: np.ndarray) -> np.ndarray:
         """The `z` of residuals drawn at the anchor."""
@@ -60,26 +70,81 @@ class Whitening(NamedTuple):
         ).T
         return z
 
-    def place(self, problem: Problem, u: Array, z: Array) -> tuple[Point, Array, Array]:
-        """The point at `(u, z)`, its amplitudes, and the log determinant of the map."""
-        t = self.centre + self.spread @ u
-        spectra = problem.spectra(t)
-        scale = problem.amplitude(spectra)
-        # Modes that the data fix keep their coefficient as t moves; the others keep their latent.
-        width = jax.lax.rsqrt(1 + scale**2 * self.gain)
-        shrink = width * self.sharpness
-        # Within the block, the combinations that live in the padding follow the prior.
-        room = jax.lax.rsqrt(1 + (shrink[self.modes] ** 2 - 1) * self.freedom)
-        white = z.at[self.modes].set((z[self.modes] * room) @ self.root.T, unique_indices=True)
-        offset = self.span * jnp.tanh((t - self.anchor) / self.span)
-        white += sum(offset[i] * row for i, row in enumerate(self.drift))
-        latents = width * (white + scale * width * self.pull)
-        return Point(t, latents, spectra), scale, jnp.log(shrink).sum() + jnp.log(room).sum()
+    def hyperparameters(self, u: Array) -> Array:
+        return self.centre + u @ self.spread.T
 
-    def excess(self, problem: Problem, u: Array, z: Array) -> tuple[Array, tuple[Point, Array]]:
-        """The negative log posterior less the standard normal's. Also the point and its `eta`."""
-        point, scale, log_volume = self.place(problem, u, z)
-        coefficients, log_weight = problem.constrain(scale * point.latents)
-        eta = problem.log_expected(coefficients)
-        prior = (jnp.sum(point.latents**2 - z**2) - u @ u) / 2 - problem.log_prior(point.t)
-        return problem.energy(eta, point.t).sum() + prior - log_weight - log_volume, (point, eta)
+    def _map(self, t: Array, scale: Array, z: Array) -> _Parts:
+        xp = namespace(t, z)
+        bend = xp.tanh((t - self.anchor) / self.span)
+        boosted = scale * xp.exp((self.span * bend) @ self.leverage)[..., None]
+        # Modes that the data fix keep their coefficient as t moves; the others keep their latent.
+        free = 1 / (1 + scale * boosted * self.gain)
+        width = xp.sqrt(free)
+        # Within the block, the combinations that live in the padding follow the prior.
+        shrink = free.take(self.modes, -1) * self.sharpness[self.modes] ** 2
+        room = 1 / xp.sqrt(1 + (shrink - 1) * self.freedom)
+        inner = z.take(self.modes, -1) * room
+        lean = boosted * width * self.pull
+        white = with_columns(z.copy(), self.modes, inner @ self.root.T)
+        white += lean
+        white += (self.span * bend) @ self.drift
+        return _Parts(width * white, free, width, lean, shrink, room, inner, bend)
+
+    def place(self, problem: Problem, u: Array, z: Array) -> Point:
+        t = self.hyperparameters(u)
+        spectra = problem.spectra(t)
+        return Point(t, self._map(t, problem.amplitude(t, spectra), z).latents, spectra)
+
+    def evaluate(self, problem: Problem, u: Array, z: Array, table: Table | None = None) -> Any:
+        """The excess, which is the negative log posterior less the standard normal's.
+
+        Also the point, its `eta`, and with a `table` the excess's gradient.
+        """
+        xp, t = namespace(u, z), self.hyperparameters(u)
+        spectra = problem.spectra(t)
+        scale = problem.amplitude(t, spectra)
+        parts = self._map(t, scale, z)
+        coefficients, log_weight = problem.constrain(scale * parts.latents)
+        eta, tangent = problem.log_expected(coefficients)
+        log_volume = xp.log(parts.width * self.sharpness).sum(-1) + xp.log(parts.room).sum(-1)
+        prior = (xp.vecdot(parts.latents - z, parts.latents + z) - xp.vecdot(u, u)) / 2
+        excess = problem.energy(eta, t) + prior - problem.log_prior(t) - log_weight - log_volume
+        gradient = table and self._back(problem, table, (u, z), scale, parts, eta, tangent)
+        return excess, Point(t, parts.latents, spectra), eta, gradient
+
+    def force(self, problem: Problem, u: Array, z: Array, table: Table) -> tuple[Array, Array]:
+        """The excess's gradient alone, with the amplitudes too from the table."""
+        t = self.hyperparameters(u)
+        scale = table.amplitude(t)
+        parts = self._map(t, scale, z)
+        eta, tangent = problem.log_expected(problem.constrain(scale * parts.latents)[0])
+        return self._back(problem, table, (u, z), scale, parts, eta, tangent)
+
+    def _back(
+        self,
+        problem: Problem,
+        table: Table,
+        position: tuple[Array, Array],
+        scale: Array,
+        parts: _Parts,
+        eta: Array,
+        tangent: Any,
+    ) -> tuple[Array, Array]:
+        """The chain rule through `_map`. Each `by_x` is the energy's gradient in `x`."""
+        (u, z), xi, t = position, parts.latents, self.hyperparameters(position[0])
+        by_coefficient = problem.pull(tangent, -problem.score(eta, t))
+        by_own = scale * problem.unconstrain(scale, xi, by_coefficient)
+        by_xi = xi + by_own
+        by_white = parts.width * by_xi
+        by_inner = by_white.take(self.modes, -1) @ self.root
+        by_log_lean = by_white * parts.lean
+        by_log_shrink = (1 - by_inner * parts.inner) * parts.room**2 * parts.shrink * self.freedom
+        by_log_width = by_xi * xi + by_log_lean - 1
+        block = by_log_width.take(self.modes, -1) + by_log_shrink
+        by_root_gain = (parts.free - 1) * with_columns(by_log_width, self.modes, block)
+        by_offset = by_white @ self.drift.T
+        if problem.noise_parameters:
+            by_offset += (by_log_lean + by_root_gain / 2).sum(-1)[..., None] * self.leverage
+        by_t = table.pull(t, by_root_gain + by_log_lean + by_own * xi)
+        by_t += by_offset * (1 - parts.bend**2) + problem.hyper_gradient(eta, t)
+        return by_t @ self.spread - u, with_columns(by_white, self.modes, by_inner * parts.room) - z

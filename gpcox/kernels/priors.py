@@ -22,7 +22,19 @@ _QUANTILES: dict[type, Callable[[Any, Array], Array]] = {
     dist.Uniform: lambda d, p: float(d.low) + p * (float(d.high) - float(d.low)),
     dist.LogUniform: lambda d, p: float(d.low) * (float(d.high) / float(d.low)) ** p,
 }
+_LOG_DENSITIES: dict[type, Callable[[Any, Array], Array]] = {
+    dist.HalfNormal: lambda d, x: -((x / float(d.scale)) ** 2) / 2,
+    dist.Exponential: lambda d, x: -float(d.rate) * x,
+    dist.Uniform: lambda d, x: np.zeros_like(x),
+    dist.LogUniform: lambda d, x: -np.log(x),
+}
+KNOTS = np.sinh(np.linspace(-7, 7, 4001))  # the standardised coordinates of a tabulated density
 _SCORES = np.linspace(-4, 4, 161)
+
+
+@jax.jit
+def _log_prob(distribution: Any, values: Array) -> Array:
+    return distribution.log_prob(values)
 
 
 class Prior(Module):
@@ -34,6 +46,7 @@ class Prior(Module):
     centre: float
     spread: float
     quantiles: Array
+    densities: Array  # the log density at KNOTS, or None if it is the standard normal's
     bounded: tuple[bool, bool] = static()
 
     @classmethod
@@ -69,9 +82,24 @@ class Prior(Module):
             draws = np.asarray(distribution.sample(jax.random.key(0), (50_000,)), float)
             values = np.quantile(draws, ndtr(_SCORES))
         bounded = (least > -math.inf, most < math.inf)
-        prior = cls(distribution, least, most, 0.0, 1.0, values, bounded)
+        prior = cls(distribution, least, most, 0.0, 1.0, values, None, bounded)
         below, centre, above = prior.coordinate(prior.quantile(np.array([-1.0, 0.0, 1.0])))
-        return prior.replace(centre=float(centre), spread=float(above - below) / 2)
+        prior = prior.replace(centre=float(centre), spread=float(above - below) / 2)
+        if low == -math.inf or np.allclose(prior.coordinate(values), _SCORES):
+            return prior  # a coefficient has a coordinate of its own, and tabulates in that
+        with np.errstate(over="ignore"):
+            return prior.tabulated(*prior._transform(KNOTS))
+
+    def tabulated(self, values: Array, log_jacobian: Array) -> Prior:
+        """With the density of a coordinate that takes `KNOTS` to `values`."""
+        closed = _LOG_DENSITIES.get(type(self.distribution))
+        with np.errstate(all="ignore"), dist.distribution.validation_enabled(False):
+            densities = np.asarray((closed or _log_prob)(self.distribution, values)) + log_jacobian
+        # Where a value has rounded to its bound or overflowed, go on falling.
+        finite = abs(densities) < 1e20
+        beyond = abs(KNOTS - np.clip(KNOTS, *KNOTS[finite][[0, -1]]))
+        densities = np.interp(KNOTS, KNOTS[finite], densities[finite]) - beyond
+        return self.replace(densities=densities - densities.max())
 
     def quantile(self, score: Array) -> Array:
         """The value that lies as far into the prior as `score` lies into a standard normal."""
@@ -99,10 +127,15 @@ class Prior(Module):
 
     def log_density(self, t: Array) -> Array:
         """The log density of `t`, up to a constant."""
-        if type(self.distribution) is dist.LogNormal:
+        if self.densities is None:
             return -(t**2) / 2
-        value, log_jacobian = self._transform(t)
-        return self.distribution.log_prob(value) + log_jacobian
+        return namespace(t).interp(t, KNOTS.astype(t.dtype), self.densities).astype(t.dtype)
+
+    def slope(self, t: Array) -> Array:
+        """The derivative of `log_density`."""
+        if self.densities is None:
+            return -t
+        return (self.log_density(t + 0.02) - self.log_density(t - 0.02)) / 0.04
 
 
 def components(distribution: Any) -> tuple[Any, ...]:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from gpcox.field.spectral import Padded
+from gpcox.field.rings import Padded
 from gpcox.plots.style import BLUE, GREY, INK, LEVELS, ORANGE, along, bands, canvas, legend, text
 from gpcox.posterior.answers import Answers
 

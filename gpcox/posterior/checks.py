@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from scipy.special import kolmogorov, xlogy
 
-from gpcox.field.grid import Direct
+from gpcox.field.binning import Direct
 from gpcox.field.likelihoods import NegativeBinomial, Poisson
 from gpcox.posterior.fit import Fit
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from gpcox.field.grid import Direct
+from gpcox.field.binning import Direct
 from gpcox.posterior.fit import Fit
 from gpcox.posterior.tables import places
 

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from gpcox.field.grid import Binning, Grid
+from gpcox.field.binning import Binning
+from gpcox.field.grid import Grid
 from gpcox.field.likelihoods import NegativeBinomial, Poisson
 from gpcox.field.model import Field
 from gpcox.observations import covariates as covariate_values
@@ -82,7 +83,7 @@ class Fit:
             coefficients = [
                 basis.coefficients(xi, spectrum[chunk]) for basis, xi, spectrum in parts
             ]
-            values = self.field.log_rate(list(self.slopes[chunk].T), coefficients, binning)
+            values = self.field.log_rate(list(self.slopes[chunk].T), coefficients, binning)[0]
             if not rates.size:
                 rates = np.empty((self.draws, *values.shape[1:]))
             np.exp(values, out=rates[chunk])

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from gpcox.field import bases, effects, grid, model, spectral
+from gpcox.field import bases, effects, grid, model, rings, spectral
 from gpcox.observations import axes, counts, events, windows
 from gpcox.posterior import export
 from gpcox.posterior.diagnostics import Diagnostics
@@ -25,7 +25,7 @@ _CLASSES = {
     for cls in (
         *(axes.Axis, axes.Frame, windows.Window, counts.Counts, events.Events, Diagnostics),
         *(grid.Grid, model.Field, effects.Effect, bases.Slope, bases.Walk),
-        *(spectral.Torus, spectral.Padded, spectral.Cycle, spectral.Tiled),
+        *(spectral.Torus, rings.Padded, rings.Cycle, rings.Tiled),
     )
 }
 

@@ -1,0 +1,61 @@
+"""Amplitudes by interpolation, far quicker than from the kernel. They steer the chains.
+
+The accept step uses the true amplitudes, so an error here costs time but no accuracy.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+import scipy.linalg
+
+from gpcox.arrays import Array, namespace
+from gpcox.inference.gaussian import Gaussian
+
+
+class Table(NamedTuple):
+    """The log amplitudes as a sum of piecewise-linear curves, one in each hyperparameter."""
+
+    scale: Array  # the amplitudes at the fitted hyperparameters
+    low: Array  # by hyperparameter: its first knot,
+    step: Array  # the distance between its knots,
+    pieces: Array  # their number less one,
+    first: Array  # and the first one's row
+    rows: Array  # (knots, patterns)
+    patterns: Array  # (patterns, latents)
+
+    @classmethod
+    def of(cls, fit: Gaussian) -> Table:
+        reach, gain = 6 * np.sqrt(np.diag(fit.covariance)), fit.preconditioner.gain
+        pieces = 2 * np.clip(np.ceil(4 * reach), 2, 20).astype(np.int32)
+        # Far weaker modes than this exert no force, and are often only rounding noise.
+        floor = 1e-5 * np.minimum(1 / (gain + 1e-300), fit.scale.max() ** 2) + 1e-300
+        rows, patterns = [np.zeros((0, 0))], [np.zeros((0, len(gain)))]
+        for line, count in zip(np.diag(reach), pieces):
+            knots = fit.t + np.linspace(-line, line, count + 1)
+            power = np.array([fit.amplitude(knot) for knot in knots]) ** 2
+            curve = np.log((power + floor) / (fit.scale**2 + floor)) / 2
+            # Where it matters, a curve lies along very few patterns over the latents.
+            values, vectors = np.linalg.eigh(curve * np.minimum(power.max(0) * gain, 1) @ curve.T)
+            rows.append(vectors[:, values > 2e-3])
+            patterns.append(rows[-1].T @ curve)
+        first = np.cumsum(pieces + 1, dtype=np.int32) - pieces - 1
+        arrays = (scipy.linalg.block_diag(*rows), np.concatenate(patterns))
+        return cls(fit.scale, fit.t - reach, 2 * reach / pieces, pieces, first, *arrays)
+
+    def _pieces(self, t: Array) -> tuple[Array, Array]:
+        """By hyperparameter, the weights of the patterns and their slopes."""
+        xp, place = namespace(t), (t - self.low) / self.step
+        index = xp.minimum(xp.maximum(place.astype(np.int32), 0), self.pieces - 1)
+        left = self.rows[self.first + index]
+        rise = self.rows[self.first + index + 1] - left
+        return left + (place - index.astype(t.dtype))[..., None] * rise, rise
+
+    def amplitude(self, t: Array) -> Array:
+        return self.scale * namespace(t).exp(self._pieces(t)[0].sum(-2) @ self.patterns)
+
+    def pull(self, t: Array, gradient: Array) -> Array:
+        """From a gradient in the log amplitudes to one in `t`."""
+        by_pattern = gradient @ self.patterns.T
+        return (self._pieces(t)[1] * by_pattern[..., None, :]).sum(-1) / self.step
