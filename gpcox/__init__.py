@@ -5,13 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from gpcox import datasets, exact, kernels, plots
+    from gpcox.batch import fit_many
     from gpcox.comparison import backtest, compare, cross_validate
     from gpcox.component import SpectralGP
     from gpcox.inference.joint import MGVI
     from gpcox.observations.counts import Counts
     from gpcox.observations.events import Events
     from gpcox.posterior.estimate import Estimate
-    from gpcox.process import CoxProcess, fit_many
+    from gpcox.process import CoxProcess
     from gpcox.results import Posterior, load
 
 __version__ = "0.1.0"
@@ -34,13 +35,14 @@ __all__ = [
     "plots",
 ]
 _HOMES = {
+    "batch": ("fit_many",),
     "comparison": ("backtest", "compare", "cross_validate"),
     "component": ("SpectralGP",),
     "inference.joint": ("MGVI",),
     "observations.counts": ("Counts",),
     "observations.events": ("Events",),
     "posterior.estimate": ("Estimate",),
-    "process": ("CoxProcess", "fit_many"),
+    "process": ("CoxProcess",),
     "results": ("Posterior", "load"),
 }
 

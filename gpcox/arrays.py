@@ -18,9 +18,11 @@ R = TypeVar("R")
 
 def namespace(*values: Any) -> Any:
     """Return `jax.numpy` if any value is a JAX array, and NumPy otherwise."""
-    for value in jax.tree.leaves(values):
-        if type(value) is not np.ndarray and isinstance(value, jax.Array):
-            return jnp
+    for value in values:
+        if type(value) is not np.ndarray:  # the usual case, and often asked, so it is kept quick
+            for leaf in jax.tree.leaves(value):
+                if type(leaf) is not np.ndarray and isinstance(leaf, jax.Array):
+                    return jnp
     return np
 
 
@@ -88,16 +90,20 @@ class Module:
     """A frozen dataclass that is also a JAX pytree, so its numbers reach `jit` as arguments."""
 
     def __init_subclass__(cls) -> None:
-        fields = dataclasses.fields(dataclasses.dataclass(frozen=True, eq=False)(cls))  # type: ignore[arg-type]
-        fixed = [f.name for f in fields if f.metadata.get("static")]
-        traced = [f.name for f in fields if f.name not in fixed]
+        dataclasses.dataclass(frozen=True, eq=False)(cls)
+
+        @functools.cache  # on first use, since a class sent to a worker gets its fields late
+        def names(fixed: bool) -> list[str]:
+            fields = dataclasses.fields(cls)  # type: ignore[arg-type]
+            return [f.name for f in fields if f.metadata.get("static", False) == fixed]
 
         def flatten(module: Any) -> tuple[list[Any], tuple[Any, ...]]:
-            return [getattr(module, n) for n in traced], tuple(getattr(module, n) for n in fixed)
+            structure = tuple([getattr(module, name) for name in names(True)])
+            return [getattr(module, name) for name in names(False)], structure
 
         def unflatten(structure: tuple[Any, ...], leaves: Any) -> Any:
             module = object.__new__(cls)  # tracers would fail the checks of __post_init__
-            module.__dict__.update(zip(fixed + traced, [*structure, *leaves]))
+            module.__dict__.update(zip(names(True) + names(False), [*structure, *leaves]))
             return module
 
         jax.tree_util.register_pytree_node(cls, flatten, unflatten)

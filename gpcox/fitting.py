@@ -23,6 +23,7 @@ from gpcox.inference.problem import Draws, Report
 from gpcox.kernels.algebra import DECAYS, FLAT, Sum
 from gpcox.kernels.parameters import Slot
 from gpcox.posterior.diagnostics import Diagnostics
+from gpcox.posterior.fit import LARGE
 from gpcox.results import Posterior
 
 METHODS = ("mgvi", "joint-mgvi", "map", "nuts")
@@ -175,8 +176,9 @@ class Run:
                     )
                 fit = self.approximate(limit, report)
                 draw = {"mgvi": methods.mgvi, "nuts": methods.nuts, "map": methods.mode}[method]
-                large = self.draws * self.layout.model.size > 10_000_000
-                draws = draw(fit, self.draws, self.rng, report, np.float32 if large else float)
+                large = self.draws * self.layout.model.size > LARGE
+                kind = np.float32 if large or fit.blunt else float
+                draws = draw(fit, self.draws, self.rng, report, kind)
                 # Exact chains need no converged start, so long as they were given a fair one.
                 converged = fit.converged or ("r_hat" in draws.facts and limit >= 50)
                 draws.facts["cg_iterations"] = sum(fit.solves)

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -18,7 +16,6 @@ from gpcox.component import sample_counts, whitened_model
 from gpcox.field import terms
 from gpcox.field.layout import Specification
 from gpcox.field.likelihoods import NegativeBinomial, Poisson
-from gpcox.inference import devices, host
 from gpcox.kernels import Constant, Kernel, Matern32, Periodic, SquaredExponential
 from gpcox.kernels.parameters import Domain, Parameters
 from gpcox.observations.axes import Frame, is_duration
@@ -173,21 +170,6 @@ class CoxProcess:
         names = dict.fromkeys(["intercept", *self._specification.covariates])
         names |= dict.fromkeys(term.name for term in self._specification.terms)
         return f"<CoxProcess: {' + '.join(names)}, on {self.data!r}>"
-
-
-def fit_many(models: Iterable[CoxProcess], *, seed: int = 0, **options: Any) -> list[Posterior]:
-    """Fit independent models side by side. Model `i` gets `fit(seed=seed + i, **options)`."""
-    local = jax.local_devices()
-
-    def fit(index: int, model: CoxProcess) -> Posterior:
-        with devices.only(local[index % len(local)]):
-            return model.fit(seed=seed + index, **{"progress": False, **options})
-
-    models = list(models)
-    # The first fit compiles for all. Two threads a device keep it busy while one runs Python.
-    first = [fit(0, model) for model in models[:1]]
-    with host.quiet(), ThreadPoolExecutor(2 * len(local)) as pool:
-        return first + list(pool.map(fit, range(1, len(models)), models[1:]))
 
 
 def _by_name(values: Any) -> dict[str, Any]:

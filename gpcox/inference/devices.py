@@ -77,7 +77,7 @@ def get(tree: Any) -> Any:
 
 
 def batched(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    """Run `function(shared, batch)` where `shared` lies: in NumPy, or compiled on the devices."""
+    """Run `function(shared, batch)` in NumPy, or compiled if `shared[0]` is on the devices."""
 
     def run(devices: Mesh | None, shared: Any, batch: Any) -> Any:
         if devices is None:
@@ -94,7 +94,7 @@ def batched(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
         def on_device(leaf: Any) -> Any:
             return leaf if isinstance(leaf, jax.Array) else put(leaf, split=True)
 
-        if namespace(shared) is np:
+        if namespace(shared[0]) is np:
             batch = cast(batch, jax.dtypes.canonicalize_dtype(float))
             return host.in_pieces(functools.partial(function, shared), batch)
         return compiled(mesh(), shared, jax.tree.map(on_device, batch))

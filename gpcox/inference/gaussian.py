@@ -88,7 +88,7 @@ class Gaussian:
         self.reach = np.ones(len(t))  # the change in log amplitude that one sd of each t makes
         self.informed = 0.0  # the effective number of latents that the data determine
         self.preconditioner: Any = None
-        self.single, self._blunt = False, True  # float32, for long work on a fit that allows it
+        self.single, self.blunt = False, True  # float32, for long work on a fit that allows it
         self.converged = False
         self.history: list[dict[str, Any]] = []
         self.solves: list[int] = []  # the iterations of each
@@ -196,8 +196,8 @@ class Gaussian:
         self.preconditioner = factorise(
             self.problem, local.tangent, self.scale, local.weights, local.gain, rough
         )
-        self._blunt &= self.problem.tolerates_float32(self.scale**2 * local.gain, local.weights)
-        self.single = self._blunt and self.cost > 4000
+        self.blunt &= self.problem.tolerates_float32(self.scale**2 * local.gain, local.weights)
+        self.single = self.blunt and self.cost > 4000
         self._working = self.put((self.problem, self.preconditioner), self.compiled)
 
     def stretch(self) -> np.ndarray:

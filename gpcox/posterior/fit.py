@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from gpcox.field.bases import Basis
 from gpcox.field.binning import Binning
 from gpcox.field.grid import Grid
 from gpcox.field.likelihoods import NegativeBinomial, Poisson
@@ -20,6 +21,7 @@ from gpcox.observations.windows import Window, mesh
 from gpcox.posterior.diagnostics import Diagnostics
 
 Covariates = Mapping[str, Any] | None
+LARGE = 10_000_000  # from this many latents in all, they are worked on in single precision
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -73,16 +75,20 @@ class Fit:
         size = max(1, 1_000_000 // max(width, self.field.size, math.prod(self.field.shape)))
         return (slice(start, start + size) for start in range(0, self.draws, size))
 
+    def parts(self, chunk: slice) -> list[tuple[Basis, np.ndarray, np.ndarray]]:
+        """Each basis, with its latents and its spectrum in these draws."""
+        kind = self.latents.dtype if self.latents.size > LARGE else float
+        latents = self.field.split(np.asarray(self.latents[chunk], kind))[1]
+        spectra = [np.asarray(spectrum[chunk], kind) for spectrum in self.spectra]
+        return list(zip(self.field.bases, latents, spectra))
+
     def bin_rates(self, binning: Binning | None = None) -> np.ndarray:
         """The mean rate in each bin: (draws, *counts.shape), or flat for another `binning`."""
         shape = self.data.shape if binning is None else (self.field.shape[0], -1)
         binning = binning or Binning.of(self.data, self.grid)
         rates = np.empty(0)
         for chunk in self.chunks():
-            parts = zip(self.field.bases, self.field.split(self.latents[chunk])[1], self.spectra)
-            coefficients = [
-                basis.coefficients(xi, spectrum[chunk]) for basis, xi, spectrum in parts
-            ]
+            coefficients = [basis.coefficients(xi, a) for basis, xi, a in self.parts(chunk)]
             values = self.field.log_rate(list(self.slopes[chunk].T), coefficients, binning)[0]
             if not rates.size:
                 rates = np.empty((self.draws, *values.shape[1:]))
@@ -127,12 +133,10 @@ class Fit:
         chunks = self.chunks(len(x)) if draw is None else [slice(draw, draw + 1)]
         for chunk in chunks if len(x) else ():
             rows = result[chunk] if draw is None else result
-            parts = self.field.split(self.latents[chunk])[1]
-            for index, (name, basis) in enumerate(zip(self.terms, self.field.bases)):
-                if only in ("", name):
+            for index, (basis, latents, spectrum) in enumerate(self.parts(chunk)):
+                if only in ("", self.terms[index]):
                     seeds = [(self.seed, index, i) for i in range(self.draws)[chunk]]
-                    spectrum = self.spectra[index][chunk]
-                    rows += basis.at(parts[index], spectrum, x, clock, seeds)
+                    rows += basis.at(latents, spectrum, x, clock, seeds)
         return result
 
     def _covariate(self, effect: Any, x: np.ndarray, given: Mapping[str, Any]) -> np.ndarray:
