@@ -10,7 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from gpcox.inference import devices, host
+from gpcox import cores
+from gpcox.inference import devices
 from gpcox.process import CoxProcess
 from gpcox.results import Posterior
 
@@ -45,12 +46,10 @@ def _on_this_machine(jobs: list[Job]) -> list[Posterior]:
     first, rest = [_fit(job) for job in jobs[:1]], jobs[1:]
     if jax.default_backend() != "cpu":
         # Two threads a device keep it busy while one runs Python.
-        with host.quiet(), ThreadPoolExecutor(2 * jax.local_device_count()) as pool:
+        with cores.quiet(), ThreadPoolExecutor(2 * jax.local_device_count()) as pool:
             return first + list(pool.map(_fit, rest, range(1, len(jobs))))
-    if (
-        min(len(rest), host.CORES) > 1
-        and (time.perf_counter() - start) * len(rest) > _WORKERS_ABOVE
-    ):
+    count = min(len(rest), cores.CORES)
+    if count > 1 and (time.perf_counter() - start) * len(rest) > _WORKERS_ABOVE:
         import joblib
 
         # Processes, since small fits spend too long in Python for threads to help.
@@ -65,7 +64,7 @@ def _on_this_machine(jobs: list[Job]) -> list[Posterior]:
 def _enlist() -> None:
     jax.config.update("jax_platforms", "cpu")
     warnings.filterwarnings("ignore", "The fit should not be trusted")
-    host.CORES = 1
+    cores.CORES = 1
 
 
 def _gather(own: list[Posterior], total: int) -> list[Posterior]:

@@ -12,12 +12,13 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
+from gpcox import cores
 from gpcox.component import joint_draws
 from gpcox.field.effects import reported
 from gpcox.field.layout import Layout, Specification
 from gpcox.field.pilot import pilot
 from gpcox.field.terms import along
-from gpcox.inference import host, methods, nested
+from gpcox.inference import methods, nested
 from gpcox.inference.gaussian import CG_LIMIT, Gaussian
 from gpcox.inference.problem import Draws, Report
 from gpcox.kernels.algebra import DECAYS, FLAT, Sum
@@ -154,7 +155,7 @@ class Run:
                 bar.set_postfix_str(text, refresh=False)
                 bar.update()
 
-            with host.quiet():
+            with cores.quiet():
                 draws, converged = self._draw(method, limit, report)
         posterior = self._package(method, draws, converged)
         if not posterior.diagnostics.ok:

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 import gpcox
-from gpcox import batch
-from gpcox.inference import host
+from gpcox import batch, cores
 
 COUNTS = np.random.default_rng(0).poisson(3, (4, 30))
 
@@ -15,7 +14,7 @@ COUNTS = np.random.default_rng(0).poisson(3, (4, 30))
 SCRIPT = """
 import numpy as np, gpcox
 from gpcox import batch
-batch._WORKERS_ABOVE, batch.host.CORES = 0, 2
+batch._WORKERS_ABOVE, batch.cores.CORES = 0, 2
 
 class Own(gpcox.kernels.Stationary):
     power: float = 1.0
@@ -39,7 +38,7 @@ def models(**options):
 @pytest.fixture
 def workers(monkeypatch):
     monkeypatch.setattr(batch, "_WORKERS_ABOVE", 0)
-    monkeypatch.setattr(host, "CORES", 2)
+    monkeypatch.setattr(cores, "CORES", 2)
 
 
 def test_workers_give_what_a_loop_gives():

@@ -10,8 +10,9 @@ from conftest import ROOT
 from scipy import optimize, stats
 
 import gpcox
+from gpcox import cores
 from gpcox import kernels as k
-from gpcox.inference import host, nested, preconditioner
+from gpcox.inference import nested, preconditioner
 from gpcox.inference.solver import Metric, conjugate_gradients
 from gpcox.inference.table import Table
 from gpcox.inference.whitening import Whitening
@@ -127,8 +128,8 @@ def start_of(model):
 
 def test_a_fit_gives_the_same_draws_on_any_number_of_cores(monkeypatch):
     model, draws = gpcox.CoxProcess(series((70, 60))), []
-    for cores in (1, 3):
-        monkeypatch.setattr(host, "CORES", cores)
+    for count in (1, 3):
+        monkeypatch.setattr(cores, "CORES", count)
         draws.append(model.fit(draws=40).latents)
     np.testing.assert_array_equal(*draws)
 

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from gpcox.arrays import Array, Module, namespace, static, with_columns
+from gpcox.field.bands import Bands
 from gpcox.field.bases import Basis
 from gpcox.field.binning import Binning, Direct
 from gpcox.field.effects import Effect
@@ -209,14 +210,29 @@ class Model(Module):
     def _skewed(self) -> list[tuple[int, Effect]]:
         return [(i, effect) for i, effect in enumerate(self.field.effects) if not effect.normal]
 
-    def grams(self, weights: Array, modes: Array) -> list[tuple[Array, Array]]:
+    def _largest(self, weights: Array) -> tuple[Any, Array]:
+        """The largest term, if it is a torus, and the cells' weights for each of its copies."""
         last = self.field.bases[-1] if self.field.bases else None
-        if not (isinstance(last, Torus) and last.shape and isinstance(self.binning, Direct)):
+        if not (isinstance(last, Torus) and last.shape):
+            return None, weights
+        cells = self.binning.spread(weights.reshape(self.field.shape[0], -1))
+        cells = cells.reshape(self.field.shape)
+        return last, cells if last.copies > 1 else cells.sum(0, keepdims=True)
+
+    def grams(self, weights: Array, modes: Array) -> list[tuple[Array, Array]]:
+        last, weights = self._largest(weights)
+        if last is None or not isinstance(self.binning, Direct):
             return []
-        weights = weights.reshape(self.field.shape)
         copies, places = np.divmod(modes - (self.size - last.size), math.prod(last.shape))
         return [
             (np.flatnonzero(copies == copy), last.gram(own, places[copies == copy]))
-            for copy, own in enumerate(weights if last.copies > 1 else [weights.sum(0)])
+            for copy, own in enumerate(weights)
             if copy in copies
         ]
+
+    def bands(self, weights: Array, information: Array) -> Bands | None:
+        last, weights = self._largest(weights)
+        if last is None:
+            return None
+        nodes = last.from_cells(weights)
+        return Bands.of(information[-last.size :].reshape(nodes.shape), nodes)

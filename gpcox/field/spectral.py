@@ -70,10 +70,14 @@ class Torus(Basis):
         return values.sum(flat) if flat else values
 
     def transpose(self, values: Array) -> Array:
+        return self.nodes(self.from_cells(values))
+
+    def from_cells(self, values: Array) -> Array:
+        """Share out values on the cells among the nodes."""
         values = self._marginal(values)
         for axis, (_, ring) in enumerate(self._active, -len(self.shape)):
             values = ring.from_cells(values, axis)
-        return self.nodes(values)
+        return values
 
     def gain(self, weights: Array) -> Array:
         gain = weights.sum(tuple(range(1, weights.ndim)))

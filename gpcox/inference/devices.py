@@ -10,8 +10,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from gpcox import cores
 from gpcox.arrays import namespace
-from gpcox.inference import host
 
 _pinned: contextvars.ContextVar[bool] = contextvars.ContextVar("pinned", default=False)
 
@@ -96,7 +96,7 @@ def batched(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
 
         if namespace(shared[0]) is np:
             batch = cast(batch, jax.dtypes.canonicalize_dtype(float))
-            return host.in_pieces(functools.partial(function, shared), batch)
+            return cores.in_pieces(functools.partial(function, shared), batch)
         return compiled(mesh(), shared, jax.tree.map(on_device, batch))
 
     return call

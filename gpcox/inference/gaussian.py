@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from gpcox import cores
 from gpcox.arrays import Array, namespace
-from gpcox.inference import devices, host
+from gpcox.inference import devices
 from gpcox.inference.preconditioner import factorise
 from gpcox.inference.problem import Problem
 from gpcox.inference.solver import Metric, conjugate_gradients
@@ -37,11 +38,17 @@ def average(function: Any, eta: Array, variance: Array, t: Array) -> Array:
     return (function(eta - reach, t) + 4 * function(eta, t) + function(eta + reach, t)) / 6
 
 
-def linearise(problem: Problem, t: Array, scale: Array, mean: Array, variance: Array) -> Local:
+def linearise(
+    problem: Problem, t: Array, scale: Array, mean: Array, variance: Array, far: bool
+) -> Local:
     eta, tangent = problem.log_expected(scale * mean)
     energy, score, weights = (
         average(part, eta, variance, t) for part in (problem.energy, problem.score, problem.fisher)
     )
+    if far:
+        # With these weights a step takes a bin up to its count, where Newton's would fly past it.
+        shortfall = np.maximum(score / (weights + 1e-300), 1e-9)
+        weights = weights * shortfall / np.log1p(shortfall)
     gradient = mean - scale * problem.pull(tangent, score)
     energy += mean @ mean / 2
     return Local(energy, gradient, weights, problem.gain(weights), scale, eta, tangent)
@@ -89,7 +96,7 @@ class Gaussian:
         self.informed = 0.0  # the effective number of latents that the data determine
         self.preconditioner: Any = None
         self.single, self.blunt = False, True  # float32, for long work on a fit that allows it
-        self.converged = False
+        self.far, self.converged = True, False  # far, until the mean first comes near its optimum
         self.history: list[dict[str, Any]] = []
         self.solves: list[int] = []  # the iterations of each
         self.compiled = devices.accelerated()
@@ -134,7 +141,7 @@ class Gaussian:
         if self.compiled:
             fitting = 20_000_000 // self.problem.width
             return devices.round_up(16 if fitting >= 16 else 4 if fitting >= 4 else 1)
-        return max(2 * min(1_000_000 // self.problem.width, 64), min(host.CORES, 4))
+        return max(2 * min(1_000_000 // self.problem.width, 64), min(cores.CORES, 4))
 
     def solve(self, rows: list[Any]) -> Iterator[Solution]:
         """Solve for rows of (latent part, data part, start, (absolute, relative) tolerance)."""
@@ -188,15 +195,21 @@ class Gaussian:
 
     def move(self, mean: np.ndarray) -> None:
         self.mean = mean
-        self.local = linearise(self.problem, self.t, self.scale, mean, self.variance)
+        self.local = linearise(self.problem, self.t, self.scale, mean, self.variance, self.far)
 
-    def refactorise(self, rough: bool = False) -> None:
-        """A `rough` preconditioner is for a solve or two, and so has a small block."""
+    def arrive(self) -> None:
+        """Change to the true metric, and to a preconditioner that is worth its cost from here."""
+        if self.far:
+            self.far = False
+            self.move(self.mean)
+        self.refactorise()
+
+    def refactorise(self) -> None:
         local = self._factorised = self.local
         self.preconditioner = factorise(
-            self.problem, local.tangent, self.scale, local.weights, local.gain, rough
+            self.problem, local.tangent, self.scale, local.weights, local.gain, self.far
         )
-        self.blunt &= self.problem.tolerates_float32(self.scale**2 * local.gain, local.weights)
+        self.blunt = self.problem.tolerates_float32(self.scale**2 * local.gain, local.weights)
         self.single = self.blunt and self.cost > 4000
         self._working = self.put((self.problem, self.preconditioner), self.compiled)
 

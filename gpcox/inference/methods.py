@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from scipy.special import ndtri
 
 from gpcox.inference import chains, devices
 from gpcox.inference.gaussian import Gaussian
@@ -27,7 +28,9 @@ def mgvi(fit: Gaussian, draws: int, rng: np.random.Generator, report: Report, dt
         lambda a: np.empty((draws, *np.shape(a)), dtype), (fit.mean, fit.problem.spectra(fit.t))
     )
     result = Point(np.empty((draws, len(fit.t))), *fields)
-    u = rng.spawn(1)[0].standard_normal((draws + 2 * fit.batch, len(fit.t)))
+    # One value from each slice of the normal, so that few draws give the parameters' quantiles.
+    slices = rng.permuted(np.tile(np.arange(draws), (len(fit.t), 1)), axis=1).T
+    u = np.pad(ndtri((slices + rng.random(slices.shape)) / draws), [(0, 2 * fit.batch), (0, 0)])
     for first in range(0, draws, 2 * fit.batch):
         # A residual and its mirror image: two draws for one solve, and a mean without noise.
         pairs = min(fit.batch, devices.round_up((draws - first + 1) // 2))

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpcox import cores
 from gpcox.arrays import Array
-from gpcox.inference import devices, host
+from gpcox.inference import devices
 from gpcox.inference.gaussian import Gaussian, Local, average
 from gpcox.inference.problem import Problem, Report
 
@@ -26,7 +27,7 @@ class _Pulls(NamedTuple):
         return cls(slopes, slopes * state.mean, noise_slopes, residuals / 2)
 
 
-@host.quiet()
+@cores.quiet()
 def approximate(
     problem: Problem,
     t: np.ndarray,
@@ -48,8 +49,10 @@ def approximate(
     walker, near, updates = _Walker(len(t)), False, 0
     slack = 60.0  # on the solves' tolerance, while the hyperparameters have far to go
     for iteration in range(limit):
-        if not iteration or (near and not updates) or state.staleness() > (0.7 if near else 2.0):
-            state.refactorise(rough=not (near or updates))
+        if near and state.far:
+            state.arrive()
+        elif not iteration or state.staleness() > (0.7 if near else 2.0):
+            state.refactorise()
         local, t, before = state.local, state.t, len(state.solves)
         sharpness = np.sqrt(1 + local.amplitude**2 * state.preconditioner.gain)
         rows = [(-local.gradient, 0.0, 0.0, (1e-5, 1e-3))]
@@ -63,7 +66,8 @@ def approximate(
             starts = [start / sharpness for start in starts]
             rows += [(a, b, start, tolerance) for (a, b, tolerance), start in zip(others, starts)]
         newton, *solved = state.solve(rows)
-        diagonal = state.preconditioner.diagonal * state.stretch() ** 2
+        stretch = state.stretch() ** 2
+        diagonal = state.preconditioner.diagonal * stretch
         state.informed = float(abs((1 - diagonal).sum()))
         field_change = math.sqrt(max(-local.gradient @ newton.x, 0) / (1 + state.informed))
         # A Newton step is as good as exact if it barely changes the log rate.
@@ -73,7 +77,7 @@ def approximate(
         state.step_field(newton.x)
         if near:
             starts, updates = [solution.x * sharpness for solution in solved], updates + 1
-            gradient = _update(state, local, pulls, diagonal, probes, solved)
+            gradient = _update(state, local, pulls, stretch, probes, solved)
             step = -state.covariance @ gradient
             hyper_change = math.sqrt(abs(gradient @ step))
             # The step is still taken, so what remains is a fraction of this.
@@ -92,19 +96,19 @@ def approximate(
             break
         if interrupt(state):
             return state
-    state.refactorise()
+    state.arrive()
     return state
 
 
 def _update(
-    state: Gaussian, local: Local, pulls: _Pulls, diagonal: Array, probes: Any, solved: Any
+    state: Gaussian, local: Local, pulls: _Pulls, stretch: Array, probes: Any, solved: Any
 ) -> Array:
     """Refresh the variances and the Gaussian of `t`. Return the objective's gradient in `t`."""
     residuals, responses, lift = solved[: len(probes)], solved[len(probes) : -1], solved[-1].x
-    problem, slopes = state.problem, pulls.slopes
+    problem, slopes, diagonal = state.problem, pulls.slopes, state.preconditioner.diagonal * stretch
     # The latents' variances: the preconditioner's diagonal, corrected by how far its solves erred.
     errors = [sign * (r.x - r.guess) for (sign, _), r in zip(probes, residuals)]
-    variances = diagonal + np.mean(errors, axis=0)
+    variances = state.preconditioner.own_diagonal() * stretch + np.mean(errors, axis=0)
     fresh = np.mean([r.eta**2 for r in residuals], axis=0, dtype=float)
     # Large variances feed back on themselves, and need damping.
     state.variance = fresh if fresh.max() < 0.5 else (state.variance + np.minimum(fresh, 9)) / 2

@@ -1,4 +1,4 @@
-"""An approximate inverse of the metric: dense on the best-informed modes, diagonal elsewhere."""
+"""An approximate inverse of the metric: dense on the best-informed modes, cheap elsewhere."""
 
 from __future__ import annotations
 
@@ -7,24 +7,42 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.linalg
 
-from gpcox.arrays import Array, with_columns
+from gpcox.arrays import Array, namespace, with_columns
 from gpcox.inference.problem import Problem
 
 
 class Preconditioner(NamedTuple):
     modes: Array
     root: Array  # upper triangular: the block is root @ root'
-    diagonal: Array  # of the whole preconditioner
+    diagonal: Array  # a rough posterior variance for each latent
     gain: Array  # the problem's estimate, made exact on the block
+    bands: Any  # for the last latents, if the data inform more than the block holds
 
     def __call__(self, x: Array) -> Array:
         block = (x.take(self.modes, -1) @ self.root) @ self.root.T
-        return with_columns(self.diagonal * x, self.modes, block)
+        if self.bands is None:
+            return with_columns(self.diagonal * x, self.modes, block)
+        # Cutting the block's modes out of the bands would blur these, so the two are added.
+        cut = x.shape[-1] - self.bands.size
+        first = self._outside()[:cut] * x[..., :cut]
+        total = namespace(x).concatenate([first, self.bands(x[..., cut:])], -1)
+        return with_columns(total, self.modes, total.take(self.modes, -1) + block)
+
+    def _outside(self) -> Array:
+        return with_columns(self.diagonal.copy(), self.modes, 0)
+
+    def own_diagonal(self) -> Array:
+        """The diagonal of this very matrix, in which the bands count a second time."""
+        diagonal = self.diagonal.copy()
+        if self.bands is not None:
+            twice = self.modes[self.modes >= len(diagonal) - self.bands.size]
+            diagonal[twice] += self.bands.diagonal()[twice - len(diagonal)]
+        return diagonal
 
 
 def block_size(problem: Problem, information: np.ndarray) -> int:
     """Enough for every latent that the data inform, unless that costs more than it saves."""
-    most = 2048 if problem.width > 200_000 else 1024 if problem.bins > 512 else 512
+    most = 2048 if problem.width > 500_000 else 1024 if problem.bins > 512 else 512
     wanted = 64 * (1 + np.count_nonzero(information > 0.1) // 64)
     return min(problem.size, most, int(wanted))
 
@@ -66,5 +84,10 @@ def factorise(
         if not failed:
             break
     root = scipy.linalg.lapack.dtrtri(lower, lower=True, overwrite_c=True)[0].T
-    diagonal = with_columns(1 / (1 + information), modes, np.vecdot(root, root))
-    return Preconditioner(modes, root, diagonal, with_columns(gain.copy(), modes, exact))
+    diagonal = 1 / (1 + information)
+    overflowing = len(modes) < problem.size and information[modes[-1]] > 1
+    bands = problem.bands(weights, information) if overflowing else None
+    if bands is not None:
+        diagonal[-bands.size :] = bands.diagonal()
+    diagonal[modes], gain = np.vecdot(root, root), with_columns(gain.copy(), modes, exact)
+    return Preconditioner(modes, root, diagonal, gain, bands)

@@ -13,7 +13,7 @@ class Problem(Protocol):
     """A pytree with standard-normal latents `xi` and standardised hyperparameters `t`.
 
     The coefficients `amplitude * xi` give one log expected count, `eta`, per bin. Arrays may be
-    NumPy's or JAX's, and may have leading axes, except in `gain` and `grams`.
+    NumPy's or JAX's, and may have leading axes, except in `gain`, `grams` and `bands`.
     """
 
     @property
@@ -58,6 +58,12 @@ class Problem(Protocol):
 
     def grams(self, weights: Array, modes: Array) -> list[tuple[Array, Array]]:
         """Quick blocks of that matrix, with zeros between them: (places in `modes`, block)."""
+
+    def bands(self, weights: Array, information: Array) -> Any:
+        """None, or a rough covariance of the last latents that follows `weights` through space.
+
+        It is a callable pytree with a `size` and a `diagonal()`.
+        """
 
     def energy(self, eta: Array, t: Array) -> Array:
         """The negative log likelihood, up to a constant."""

@@ -50,7 +50,7 @@ class Whitening(NamedTuple):
 
     @classmethod
     def of(cls, fit: Gaussian) -> Whitening:
-        modes, root, diagonal, gain = fit.preconditioner
+        modes, root, diagonal, gain, _ = fit.preconditioner
         scale = fit.scale
         information = 1 + scale**2 * gain
         sharpness = np.sqrt(information)

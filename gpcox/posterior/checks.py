@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from scipy.special import kolmogorov, xlogy
 
-from gpcox.field.binning import Direct
 from gpcox.field.likelihoods import NegativeBinomial, Poisson
 from gpcox.posterior.fit import Fit
 
@@ -112,7 +111,7 @@ def _rescaled_gaps(fit: Fit) -> np.ndarray | None:
         return None
     events, edges = fit.events.spread(), fit.grid.edges[0]
     clock, gaps = events.window.elapsed(0, edges), []
-    for group, rate in enumerate(fit.bin_rates(Direct()).mean(axis=0)):
+    for group, rate in enumerate(fit.bin_rates(by_cell=True).mean(axis=0)):
         cumulative = np.r_[0, np.cumsum(rate * np.diff(clock))] * events.trials
         times = events.window.elapsed(0, events.x[events.member == group, 0])
         gaps.append(np.diff(np.interp(times, clock, cumulative), prepend=0))

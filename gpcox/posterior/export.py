@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from gpcox.field.binning import Direct
 from gpcox.posterior.fit import Fit
 from gpcox.posterior.tables import places
 
@@ -27,7 +26,7 @@ def log_likelihood(fit: Fit, expected: np.ndarray) -> np.ndarray:
         tally = sparse.csr_array(
             (np.ones(len(events)), pairs), (len(seen), cells * fit.field.shape[0])
         )
-        log_rate = np.log(fit.bin_rates(Direct()).reshape(fit.draws, -1) + 1e-300)
+        log_rate = np.log(fit.bin_rates(by_cell=True).reshape(fit.draws, -1) + 1e-300)
         values += (tally[seen] @ log_rate.T).T - counts * (eta - np.log(data.effort.ravel()[seen]))
     return values
 

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from gpcox import cores
 from gpcox.field.bases import Basis
-from gpcox.field.binning import Binning
+from gpcox.field.binning import Binning, Direct
 from gpcox.field.grid import Grid
 from gpcox.field.likelihoods import NegativeBinomial, Poisson
 from gpcox.field.model import Field
@@ -82,17 +83,19 @@ class Fit:
         spectra = [np.asarray(spectrum[chunk], kind) for spectrum in self.spectra]
         return list(zip(self.field.bases, latents, spectra))
 
-    def bin_rates(self, binning: Binning | None = None) -> np.ndarray:
-        """The mean rate in each bin: (draws, *counts.shape), or flat for another `binning`."""
-        shape = self.data.shape if binning is None else (self.field.shape[0], -1)
-        binning = binning or Binning.of(self.data, self.grid)
-        rates = np.empty(0)
-        for chunk in self.chunks():
+    def bin_rates(self, by_cell: bool = False) -> np.ndarray:
+        """The mean rate in each bin: (draws, *counts.shape), or `by_cell` (draws, groups, n)."""
+        shape = (self.field.shape[0], math.prod(self.grid.shape)) if by_cell else self.data.shape
+        binning = Direct() if by_cell else Binning.of(self.data, self.grid)
+        rates = np.empty((self.draws, math.prod(shape)))
+
+        def fill(chunk: slice) -> None:
             coefficients = [basis.coefficients(xi, a) for basis, xi, a in self.parts(chunk)]
             values = self.field.log_rate(list(self.slopes[chunk].T), coefficients, binning)[0]
-            if not rates.size:
-                rates = np.empty((self.draws, *values.shape[1:]))
-            np.exp(values, out=rates[chunk])
+            np.exp(values.reshape(len(values), -1), out=rates[chunk])
+
+        with cores.quiet():
+            cores.each(fill, list(self.chunks()))
         return rates.reshape(self.draws, *shape)
 
     def expected_counts(self) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Run a batch in NumPy: in pieces that fit a core's cache, on every core."""
+"""Work in NumPy: in pieces that fit a core's cache, on every core."""
 
 import contextlib
 import contextvars
