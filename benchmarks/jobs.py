@@ -105,6 +105,7 @@ def gradient(_, shape, lengthscale):
     import numpyro
     import numpyro.distributions as dist
     from numpyro.contrib.hsgp.approximation import hsgp_matern
+    from numpyro.contrib.hsgp.laplacian import eigenfunctions
     from numpyro.contrib.hsgp.spectral_densities import diag_spectral_density_matern
     from numpyro.infer.util import initialize_model
 
@@ -114,20 +115,25 @@ def gradient(_, shape, lengthscale):
     shape, length = json.loads(shape), float(lengthscale)
     axes, prior = [np.arange(n) - (n - 1) / 2 for n in shape], dist.LogNormal(np.log(length), 0.1)
     x = np.stack(np.meshgrid(*axes, indexing="ij"), -1).reshape(-1, len(shape))
-    ell, dim = shape[0] / 2 + 2 * length, len(shape)
-
-    def missed(m):
+    ell, dim, rows = shape[0] / 2 + 2.5 * length, len(shape), np.arange(0, len(x), 97)
+    exact = gpcox.kernels.Matern32(1.0, length)(x[rows], x)
+    for m in np.geomspace(16, 2000, 50).astype(int).tolist():
+        waves = eigenfunctions(x, ell, m)
         power = diag_spectral_density_matern(1.5, 1.0, length, ell, m, dim)
-        return 1 - float(power.sum()) / (2 * ell) ** dim
+        if abs(waves[rows] * power @ waves.T - exact).max() < 0.01:
+            break
 
-    # The variance that the basis leaves out, against that of a basis far larger.
-    m = next(m for m in np.geomspace(8, 20_000, 80).astype(int).tolist() if missed(m) < 0.01)
+    def stored():
+        power = diag_spectral_density_matern(1.5, 1.0, numpyro.sample("l", prior), ell, m, dim)
+        return waves @ (power**0.5 * numpyro.sample("beta", dist.Normal().expand([m**dim])))
+
     gp = gpcox.SpectralGP(gpcox.kernels.Matern32(1.0, prior), tuple(axes))
+    result = {"basis": m**dim}
     fields = {
         "gpcox": lambda: gp("f").ravel(),
-        "hsgp": lambda: hsgp_matern(x, 1.5, 1.0, numpyro.sample("length", prior), ell, m),
+        "hsgp": lambda: hsgp_matern(x, 1.5, 1.0, numpyro.sample("l", prior), ell, m),
+        "stored": stored,
     }
-    result = {"basis": m**dim}
     for name, field in fields.items():
 
         def model(field=field):
@@ -135,8 +141,7 @@ def gradient(_, shape, lengthscale):
 
         info = initialize_model(jax.random.key(0), model)
         slope = jax.jit(jax.grad(info.potential_fn))
-        z = info.param_info.z
-        result[name] = min(timed(finish, slope, z)[0] for _ in range(30))
+        result[name] = min(timed(finish, slope, info.param_info.z)[0] for _ in range(50))
     return result
 
 

@@ -94,11 +94,12 @@ def nuts():
 
 
 def component():
-    table("grid", "length scale", "SpectralGP", "HSGP", "its basis", "gain")
-    for shape, length in (("[4096]", "20"), ("[64, 64]", "4")):
+    table("grid", "length scale", "SpectralGP", "HSGP's basis", "HSGP", "with its basis stored")
+    for shape, length in (("[4096]", "20"), ("[4096]", "5"), ("[64, 64]", "4")):
         r = job("gradient", shape, length)
-        times = [f"{1e3 * r[key]:.2f} ms" for key in ("gpcox", "hsgp")]
-        row(shape, length, *times, str(r["basis"]), f"{r['hsgp'] / r['gpcox']:.0f}x")
+        peers = [f"{1e3 * r[k]:.2f} ms, {r[k] / r['gpcox']:.1f}x" for k in ("hsgp", "stored")]
+        grid = " x ".join(map(str, json.loads(shape)))
+        row(grid, length, f"{1e3 * r['gpcox']:.2f} ms", str(r["basis"]), *peers)
 
 
 def exact():

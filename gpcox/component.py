@@ -1,6 +1,7 @@
 """The thin NumPyro layer: the spectral GP as a component, and the Cox process as a model."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -44,9 +45,14 @@ class SpectralGP:
         bounds = [(float(e[0]), float(e[-1])) for e in edges]
         self._parameters, grid = Parameters(), Grid(tuple(edges))
         kernel = self._parameters.resolve(kernel, Domain(bounds, [0] * len(edges), anchored=True))
-        site = terms.Site(grid, padding=None if padding is None else [padding] * len(edges))
         likely = self._parameters.values(self._parameters.draw(np.random.default_rng(0), 200))
         self._terms, self.shape = terms.split(kernel, bounds), grid.shape
+        # The likelihood is unknown, so allow for one that sees a thirtieth of the sd at each point.
+        variance = sum(term.variance(likely, len(edges)) for term in self._terms if not term.trend)
+        events = 1000 * math.prod(grid.shape) / (np.median(variance) or 1.0)
+        site = terms.Site(
+            grid, 1, None if padding is None else [padding] * len(edges), None, events
+        )
         self._bases = [site.basis(term, likely) for term in self._terms]
         check_size(sum(basis.size for basis in self._bases), "The padded grid")
 
@@ -108,7 +114,7 @@ def whitened_model(spec: Specification, layout: Layout, fit: Gaussian) -> Callab
     def model() -> None:
         white = dist.Normal().expand([free + problem.size]).to_event(1)
         q = jnp.asarray(numpyro.sample("whitened", white))
-        excess, point, eta, _ = whitening.evaluate(problem, q[:free], q[free:])
+        excess, point, eta = whitening.evaluate(problem, q[:free], q[free:])
         numpyro.factor("posterior", -excess)
         effects = problem.field.effects
         slopes = [

@@ -76,6 +76,10 @@ def _scores(size: int) -> np.ndarray:
     return np.concatenate([scores, -scores]) / scores.std(axis=0)
 
 
+def _likely(fit: Gaussian, widen: float = 1.0) -> np.ndarray:
+    return fit.t + widen * _scores(len(fit.t)) @ np.linalg.cholesky(fit.covariance).T
+
+
 class Run:
     """The state of one fit, which may move to a better layout as it goes."""
 
@@ -110,16 +114,13 @@ class Run:
         self.layout, self.enlarged = layout, self.enlarged + 1
         return True
 
-    def _likely(self, fit: Gaussian) -> np.ndarray:
-        """A sample of `t`. Along one axis it is cheap to allow for longer tails than the fit's."""
-        root = np.linalg.cholesky(fit.covariance) * (1.5 if len(self.layout.grain) == 1 else 1)
-        return fit.t + _scores(len(fit.t)) @ root.T
-
     def _trim(self, fit: Gaussian) -> bool:
         """Move to a much lighter layout, if the fit so far allows one."""
         if self.trimmed >= 3:
             return False
-        layout = self.spec.trim(self.layout, self.spec.parameters.values(self._likely(fit)))
+        # Along one axis, it is cheap to allow for longer tails than the Gaussian's.
+        t = _likely(fit, 1.5 if len(self.layout.grain) == 1 else 1.0)
+        layout = self.spec.trim(self.layout, self.spec.parameters.values(t))
         changed, self.layout = layout is not self.layout, layout
         self.trimmed += changed
         return changed
@@ -140,7 +141,7 @@ class Run:
                 continue
             if not fit.converged and limit < 20:
                 return fit
-            if not self._revise(self._likely(fit)) and (fit.suffices() or not self._trim(fit)):
+            if not self._revise(_likely(fit)) and (fit.suffices() or not self._trim(fit)):
                 return fit
 
     def __call__(self, method: str, limit: int, progress: bool | None) -> Posterior:

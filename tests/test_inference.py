@@ -60,7 +60,7 @@ def test_whitening_knows_its_jacobian(gaussian, rng):
 
     @jax.jit
     def error(u, z):
-        excess, point, eta, _ = whitening.evaluate(problem, u, z)
+        excess, point, eta = whitening.evaluate(problem, u, z)
         jacobian = jax.jacfwd(lambda z: whitening.place(problem, u, z).latents)(z)
         posterior = problem.energy(eta, point.t) - problem.log_prior(point.t)
         posterior += point.latents @ point.latents / 2 - jnp.linalg.slogdet(jacobian)[1]

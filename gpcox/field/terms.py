@@ -38,12 +38,13 @@ class Term:
         covariance = along(self.kernel, values, axis, ndim, np.r_[0.0, lags])
         return covariance[:, 1:] / covariance[:, :1]
 
+    def variance(self, values: Values, ndim: int) -> Array:
+        return along(self.kernel, values, 0, ndim, np.zeros(1))
+
     def share(self, values: Values, ndim: int) -> Array:
         """This term's part (samples, 1) of the variance."""
-        own, whole = (
-            along(k, values, 0, ndim, np.zeros(1)) for k in (self.kernel, self.whole or self.kernel)
-        )
-        return own / whole
+        whole = along(self.whole or self.kernel, values, 0, ndim, np.zeros(1))
+        return self.variance(values, ndim) / whole
 
     def wrap_error(self, values: Values, axis: int, grid: Grid, gaps: Array) -> Array:
         """The error (samples, gaps) in the correlation, if the ring closes over such a gap."""

@@ -45,10 +45,23 @@ class Chains:
         self.target = 0.85 if nuts else 0.75
         if fit.reach.max(initial=0) > 0.25:
             self.target = 0.95 if self.problem.size < 4000 else 0.88
-        self._fit, self._compiled = fit, nuts or fit.compiled
-        shared = (fit.problem, self.whitening, None if nuts else Table.of(fit), watched)
-        self._shared = fit.put(shared, self._compiled)
+        self._fit, self._watched, self._table = fit, watched, None if nuts else Table.of(fit)
+        self._share(nuts or fit.compiled)
         self._evaluate(u, z)
+
+    def _share(self, compiled: bool) -> None:
+        shared = (self.problem, self.whitening, self._table, self._watched)
+        self._compiled, self._shared = compiled, self._fit.put(shared, compiled)
+
+    def _audit_table(self) -> None:
+        """Hyperparameters that interact cause rejections that no shorter step would prevent."""
+        if self._table is None:
+            return
+        arguments = (self.whitening, self.problem, *devices.get(self.state.position), self._table)
+        error = Whitening.table_error(*self._fit.put(arguments, False))
+        if np.fmin(abs(error - np.median(error)), 0.5).mean() > 0.8 * (1 - self.target):
+            self._table = None
+            self._share(True)
 
     def _evaluate(self, u: Array, z: Array) -> None:
         """A step of length 0 fills in the state of new positions."""
@@ -78,7 +91,7 @@ class Chains:
         steps = min(math.ceil(self.length / self.size), self.most, most)
         work = (self.gradients + 60 * steps * self.count) * self.problem.width
         if work > COMPILE_ABOVE and not self._compiled:
-            self._compiled, self._shared = True, self._fit.put(self._shared, True)
+            self._share(True)
         return self._transition(min(self.size, self.length / steps) * jitter, steps)
 
     def trace(self) -> Array:
@@ -137,6 +150,7 @@ class Chains:
         """Fit the hyperparameters' centre and spread to the chains."""
         if not t.size:
             return
+        self._audit_table()
         t = t.reshape(-1, t.shape[-1])
         old, centre = self.whitening, t.mean(axis=0)
         trust = len(t) / (len(t) + 8 * t.shape[1])
@@ -154,15 +168,18 @@ def sample(
     fit: Gaussian, draws: int, rng: np.random.Generator, report: Report, nuts: bool, dtype: Any
 ) -> Draws:
     size, free = fit.problem.size, len(fit.t)
+    # A short run would miss heavy tails without knowing it.
+    heavy = (
+        not nuts and size < 4000 and fit.reach.max(initial=0) > 0.25 and fit.variance.mean() > 0.5
+    )
     if nuts:
         count = next(n for n in (4, 5, 3, 2, 1) if draws % n == 0)
     else:
-        count = 32 if size < 4000 else 16 if size < 50_000 else 8
+        count = 64 if heavy and size < 1000 else 32 if size < 4000 else 16 if size < 50_000 else 8
     chains = Chains(fit, devices.round_up(count), rng, nuts)
     length = max(8, -(-draws // count))
     chains.most = int(np.clip(BUDGET / chains.cost / count / (length + 20), 16, 1024))
-    if chains.target > 0.9 and not nuts and fit.variance.mean() > 0.5:
-        length *= 4  # heavy tails, which a short run would miss without knowing it
+    length *= 4 if heavy else 1
     chains.warm_up(report)
     kept: list[Any] = []
     thin = 1

@@ -46,7 +46,7 @@ def hamiltonian(shared: Any, chains: Any) -> tuple[State, dict[str, Array]]:
 
     first = rotate(start.position, kick(momentum, start.gradient, angle / 2))
     _, q, p = while_loop(lambda carry: carry[0] < steps, step, (1, *first))
-    excess, point, eta, gradient = whitening.evaluate(problem, *q, table)
+    excess, point, eta, gradient = whitening.with_force(problem, *q, table)
     end = State(q, excess, gradient, point, eta[:, watched])
     error = excess - start.excess + _square((q, kick(p, gradient, angle / 2)))
     error -= _square((start.position, momentum))
@@ -96,8 +96,7 @@ def _no_u_turn(shared: Any, chain: Any) -> tuple[State, dict[str, Array]]:
         max_tree_depth=(depth, 10),
     )
     position = (tree.z_proposal[:cut], tree.z_proposal[cut:])
-    excess, point, eta, _ = whitening.evaluate(problem, *position)
-    gradient = jax.grad(lambda q: whitening.evaluate(problem, *q)[0])(position)
+    excess, point, eta, gradient = whitening.with_force(problem, *position, None)
     excess = jnp.where(jnp.isnan(excess), jnp.inf, excess)
     state = State(position, excess, gradient, point, eta[watched])
     return state, {

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 import scipy.linalg
 
@@ -95,30 +96,51 @@ class Whitening(NamedTuple):
         spectra = problem.spectra(t)
         return Point(t, self._map(t, problem.amplitude(t, spectra), z).latents, spectra)
 
-    def evaluate(self, problem: Problem, u: Array, z: Array, table: Table | None = None) -> Any:
+    def evaluate(self, problem: Problem, u: Array, z: Array) -> tuple[Array, Point, Array]:
         """The excess, which is the negative log posterior less the standard normal's.
 
-        Also the point, its `eta`, and with a `table` the excess's gradient.
+        Also the point and its `eta`.
         """
-        xp, t = namespace(u, z), self.hyperparameters(u)
-        spectra = problem.spectra(t)
-        scale = problem.amplitude(t, spectra)
+        return self._evaluate(problem, u, z, None)[:3]
+
+    def with_force(self, problem: Problem, u: Array, z: Array, table: Table | None) -> Any:
+        """As `evaluate`, and the excess's gradient: by the `table`'s slopes, or else by JAX."""
+        if table is not None:
+            *values, path = self._evaluate(problem, u, z, None)
+            return *values, self._back(problem, table, (u, z), *path)
+
+        def total(position: Any) -> Any:
+            values = self.evaluate(problem, *position)
+            return values[0].sum(), values
+
+        gradient, values = jax.grad(total, has_aux=True)((u, z))
+        return *values, gradient
+
+    def force(self, problem: Problem, u: Array, z: Array, table: Table | None) -> Any:
+        """The gradient alone, with the amplitudes too from the `table` if there is one."""
+        if table is None:
+            return self.with_force(problem, u, z, None)[3]
+        path = self._forward(problem, z, (t := self.hyperparameters(u)), table.amplitude(t))[0]
+        return self._back(problem, table, (u, z), *path)
+
+    def table_error(self, problem: Problem, u: Array, z: Array, table: Table) -> Array:
+        return self._evaluate(problem, u, z, table)[0] - self.evaluate(problem, u, z)[0]
+
+    def _forward(self, problem: Problem, z: Array, t: Array, scale: Array) -> Any:
         parts = self._map(t, scale, z)
         coefficients, log_weight = problem.constrain(scale * parts.latents)
-        eta, tangent = problem.log_expected(coefficients)
+        return (scale, parts, *problem.log_expected(coefficients)), log_weight
+
+    def _evaluate(self, problem: Problem, u: Array, z: Array, table: Table | None) -> Any:
+        xp, t = namespace(u, z), self.hyperparameters(u)
+        spectra = problem.spectra(t)
+        scale = problem.amplitude(t, spectra) if table is None else table.amplitude(t)
+        path, log_weight = self._forward(problem, z, t, scale)
+        _, parts, eta, _ = path
         log_volume = xp.log(parts.width * self.sharpness).sum(-1) + xp.log(parts.room).sum(-1)
         prior = (xp.vecdot(parts.latents - z, parts.latents + z) - xp.vecdot(u, u)) / 2
         excess = problem.energy(eta, t) + prior - problem.log_prior(t) - log_weight - log_volume
-        gradient = table and self._back(problem, table, (u, z), scale, parts, eta, tangent)
-        return excess, Point(t, parts.latents, spectra), eta, gradient
-
-    def force(self, problem: Problem, u: Array, z: Array, table: Table) -> tuple[Array, Array]:
-        """The excess's gradient alone, with the amplitudes too from the table."""
-        t = self.hyperparameters(u)
-        scale = table.amplitude(t)
-        parts = self._map(t, scale, z)
-        eta, tangent = problem.log_expected(problem.constrain(scale * parts.latents)[0])
-        return self._back(problem, table, (u, z), scale, parts, eta, tangent)
+        return excess, Point(t, parts.latents, spectra), eta, path
 
     def _back(
         self,

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 import numpyro.distributions as dist
-from scipy.special import ndtr, ndtri
+from scipy.special import expit, ndtr, ndtri
 
 from gpcox.arrays import Array, Module, namespace, static
 
@@ -76,7 +76,8 @@ class Prior(Module):
         ):
             values = _QUANTILES[dist.Normal](distribution.base_dist, ndtr(_SCORES))
             for transform in distribution.transforms:
-                values = transform(values)
+                logistic = type(transform) is dist.transforms.SigmoidTransform
+                values = expit(values) if logistic else transform(values)
             values = np.sort(np.asarray(values))
         else:
             draws = np.asarray(distribution.sample(jax.random.key(0), (50_000,)), float)
