@@ -76,6 +76,10 @@ def _scores(size: int) -> np.ndarray:
     return np.concatenate([scores, -scores]) / scores.std(axis=0)
 
 
+def _thin(t: np.ndarray) -> np.ndarray:
+    return t[:: 1 + len(t) // 201]
+
+
 def _likely(fit: Gaussian, widen: float = 1.0) -> np.ndarray:
     return fit.t + widen * _scores(len(fit.t)) @ np.linalg.cholesky(fit.covariance).T
 
@@ -186,7 +190,7 @@ class Run:
                 draws.facts["cg_iterations"] = sum(fit.solves)
                 draws.facts["unsolved"] = sum(n >= CG_LIMIT for n in fit.solves[-self.draws // 2 :])
             # Real draws can reach further than the Gaussian did.
-            t = draws.t[:: 1 + len(draws.t) // 200]
+            t = _thin(draws.t)
             if not converged or self._sound(t) or not self._revise(t):
                 return draws, converged
 
@@ -196,7 +200,7 @@ class Run:
         return max(blur, default=0) < 3 and self._audit(t)["wrap_error"] < 0.01
 
     def _audit(self, t: np.ndarray) -> dict[str, float]:
-        layout, values = self.layout, self.spec.parameters.values(t[:: 1 + len(t) // 200])
+        layout, values = self.layout, self.spec.parameters.values(_thin(t))
         pairs = zip(layout.terms, layout.model.field.bases)
         errors = [np.median(layout.site.wrap_error(*pair, values)) for pair in pairs]
         resolution = min(*self.spec.resolution(layout.site.grid, values), 1e9)
@@ -255,7 +259,7 @@ class Run:
             parameters=parameters | reported(effects, slopes),
             free=tuple(free),
             prior_parameters=prior,
-            covariance=self._covariance(prior_t[:200], draws.t[:: 1 + count // 201]),
+            covariance=self._covariance(prior_t[:200], _thin(draws.t)),
             method=method,
             seed=self.seed,
             chains=draws.chains,

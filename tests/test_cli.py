@@ -126,6 +126,7 @@ def test_rows_of_counts_become_bins(read):
         (CLEAN, ["--time", "when"], "no column 'when'"),
         (CLEAN, ["--window", "2020-01-01", "2020-03-01"], "Row 4.*--crop"),
         (CLEAN, ["--count", "size"], "Row 2.*not a count"),
+        ("year,n\n2001-02,4\n2002-03,5", ["--count", "n"], "Row 2.*fiscal year"),
         ("a,b\n1,2\n3,4", [], "--time"),
         ('t\n"1,234"\n"2,345"', [], "--decimal"),
         ("t,n\n1,1\n2,2\n4,1", ["--count", "n"], "--missing"),

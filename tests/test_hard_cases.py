@@ -71,6 +71,12 @@ def test_a_forecast_is_the_conditional_gp():
     np.testing.assert_allclose(np.cov(np.log(prior.rate(x)).T), kernel(x), atol=0.07)
 
 
+def test_a_forecast_keeps_to_month_ends():
+    ends = pd.date_range("2020-01-31", periods=17, freq="ME")
+    frame = CoxProcess(Counts(np.ones(12), ends[:13])).prior(5).forecast("4 months").to_frame()
+    assert list(frame["end"]) == list(ends[13:])
+
+
 def test_edge_bins_are_flat(rng):
     mean = CoxProcess(Counts(rng.poisson(100, 100), EDGES)).fit().expected_counts().mean(axis=0)
     np.testing.assert_allclose(mean, 100, rtol=0.04)

@@ -12,7 +12,7 @@ from scipy import optimize, stats
 import gpcox
 from gpcox import cores
 from gpcox import kernels as k
-from gpcox.inference import nested, preconditioner
+from gpcox.inference import chains, nested, preconditioner
 from gpcox.inference.solver import Metric, conjugate_gradients
 from gpcox.inference.table import Table
 from gpcox.inference.whitening import Whitening
@@ -20,6 +20,12 @@ from gpcox.inference.whitening import Whitening
 
 def reference(name):
     return references.read(ROOT / "tests" / "references", name)
+
+
+@pytest.fixture(autouse=True)
+def quiet():
+    with np.errstate(all="ignore"):  # as in a fit, of which these tests call the parts
+        yield
 
 
 @pytest.fixture(params=[((20,), 1), ((20,), 2), ((6, 5), 1)])
@@ -124,6 +130,40 @@ def test_push_and_pull_are_the_jacobian_and_its_transpose(name, x64, rng):
 
 def start_of(model):
     return model._layout.model, model._start
+
+
+@pytest.mark.parametrize("shape", [(300,), (24, 20)])
+def test_bands_shorten_the_solves_and_know_their_diagonal(shape, x64, rng, monkeypatch):
+    monkeypatch.setattr(preconditioner, "block_size", lambda *_: 16)
+    model = references.model(simulate.problem(shape, 4, 20))
+    fit = nested.approximate(*start_of(model), rng, 50, lambda text: None)
+    matrix = fit.preconditioner(np.eye(fit.problem.size))
+    np.testing.assert_allclose(matrix, matrix.T, atol=1e-12)
+    assert np.linalg.eigvalsh(matrix).min() > 0
+    # Waves of opposite frequency err in opposite ways, so only sums over modes are exact.
+    weights = fit.scale
+    assert np.diag(matrix) @ weights == pytest.approx(fit.preconditioner.own_diagonal() @ weights)
+    banded = fit.residuals(np.random.default_rng(1), 1), fit.solves[-1]
+    monkeypatch.setattr(type(fit.problem), "bands", lambda *_: None)
+    fit.refactorise()
+    plain = fit.residuals(np.random.default_rng(1), 1), fit.solves[-1]
+    assert np.std(banded[0] - plain[0]) < 0.1 * np.std(plain[0]) and banded[1] < 0.6 * plain[1]
+
+
+@pytest.mark.parametrize("flaw", ["none", "bent"])
+def test_compiled_chains_meet_a_reference_even_with_a_bad_table(flaw, monkeypatch, compilations):
+    def bent(fit, make=Table.of):
+        table = make(fit)
+        return table._replace(rows=0.3 * table.rows)
+
+    if flaw == "bent":
+        monkeypatch.setattr(Table, "of", bent)
+    else:
+        monkeypatch.setattr(chains, "COMPILE_ABOVE", 0)
+    fit = references.model(reference("coal")).fit()
+    measures = references.measures(reference("coal"), fit.expected_counts(), fit.parameters)
+    assert references.passes(measures) and compilations
+    assert fit.diagnostics.facts["exact_steps"] < 40
 
 
 def test_a_fit_gives_the_same_draws_on_any_number_of_cores(monkeypatch):

@@ -113,6 +113,8 @@ def times(column: pd.Series, style: Style) -> Any:
         if dates.tz is not None:
             return dates.tz_convert(style.timezone or dates.tz)
         return _localise(column, dates, np.zeros(len(column), bool), style)
+    if style.date_format is None and _spans_two_years(column):
+        fail(column, [True], "looks like a fiscal year. Write the date on which it starts.")
     text = column if style.date_format else _to_iso(column, style)
     parts = (text.iloc[i : i + 500_000] for i in range(0, len(text), 500_000))
     dates = pd.DatetimeIndex(pd.concat(_parse(part, style) for part in parts))
@@ -124,6 +126,16 @@ def times(column: pd.Series, style: Style) -> Any:
             f"is not a date with a full year and, if any, a numeric UTC offset. {advice}",
         )
     return _localise(column, dates.tz_convert(None), column.str.contains(_OFFSET).to_numpy(), style)
+
+
+def _spans_two_years(column: pd.Series) -> bool:
+    """Whether a column is all like 2001-02 and 2002-03, which would pass for months."""
+    if not column.head(1).str.fullmatch(r"\d{4}[-/]\d\d").all():
+        return False
+    labels = column.unique()
+    return len(labels) > 1 and all(
+        label[:4].isdigit() and label[5:] == f"{(int(label[:4]) + 1) % 100:02}" for label in labels
+    )
 
 
 def _parse(text: pd.Series, style: Style) -> pd.Series:

@@ -207,12 +207,11 @@ def _edges(axis: Axis, x: np.ndarray, timed: bool) -> np.ndarray:
         clock = axis.decode(x, clock=True)
         months, days = clock.astype("M8[M]"), clock.astype("M8[D]")
         step = int(np.gcd.reduce(np.diff(months).astype(int)))
-        same_day = (
-            np.ptp((days - months).astype(int)) == 0 or ((days + 1).astype("M8[M]") > months).all()
-        )
+        # The last day of a month closes its period.
+        ends = ((days + np.timedelta64(1, "D")).astype("M8[M]") > months).all()
+        same_day = ends or np.ptp((days - months).astype(int)) == 0
         if step and same_day and gaps.min() > axis.length("27 days"):
-            ends = ((days + 1).astype("M8[M]") > months).all()  # such a date closes its period
-            first = axis.from_clock(months[:1] - (step - 1) * ends)[0]
+            first = axis.from_clock(months[:1] - np.timedelta64((step - 1) * int(ends), "M"))[0]
             return axis.steps(first, x[-1] + axis.length("1 hour"), f"{step} months", align=False)
         if (clock == days).all():
             step = int(np.gcd.reduce(np.diff(days).astype(int)))

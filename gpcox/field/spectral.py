@@ -90,7 +90,7 @@ class Torus(Basis):
 
         The product of two waves is the sum of two more, so one transform gives all the pairs.
         """
-        waves, kept, index = self._marginal(weights), 1.0, 0
+        waves, kept, index = self._marginal(weights), np.ones(len(modes)), 0 * modes
         places = zip(self._active, np.unravel_index(modes, self.shape))
         for axis, ((_, ring), place) in enumerate(places, -len(self.shape)):
             # Centred on frequency 0, the flat index of the waves is linear in the frequency.

@@ -60,7 +60,7 @@ class Chains:
         arguments = (self.whitening, self.problem, *devices.get(self.state.position), self._table)
         error = Whitening.table_error(*self._fit.put(arguments, False))
         if np.fmin(abs(error - np.median(error)), 0.5).mean() > 0.8 * (1 - self.target):
-            self._table = None
+            self._table, self.size = None, max(self.size, 0.2)
             self._share(True)
 
     def _evaluate(self, u: Array, z: Array) -> None:
@@ -177,7 +177,7 @@ def sample(
     else:
         count = 64 if heavy and size < 1000 else 32 if size < 4000 else 16 if size < 50_000 else 8
     chains = Chains(fit, devices.round_up(count), rng, nuts)
-    length = max(8, -(-draws // count))
+    length = max(16 if size < 4000 else 8, -(-draws // count))
     chains.most = int(np.clip(BUDGET / chains.cost / count / (length + 20), 16, 1024))
     length *= 4 if heavy else 1
     chains.warm_up(report)
@@ -196,7 +196,7 @@ def sample(
             nuts
             or precise
             or 2 * chains.gradients * chains.cost > BUDGET
-            or thin * length * count > 6 * max(draws, 256)
+            or thin * length * count > 6 * max(draws, 512)
         ):
             break
         chains.retune(np.mean([entry[-1]["acceptance_rate"] for entry in kept[length // 2 :]]), 0.7)

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpyro
 import numpyro.distributions as dist
 from jax.scipy.special import ndtr
 from jax.scipy.stats import norm
@@ -130,7 +131,7 @@ class StandardModel:
         jax.eval_shape(jax.grad(self.energy), jnp.zeros(self.size))  # refuse now, not mid-run
 
     def _trace(self, z: Array) -> dict[str, Any]:
-        with _Substitute(z), dist.distribution.validation_enabled(False):
+        with _Substitute(z), numpyro.validation_enabled(False):
             return handlers.trace(handlers.seed(self.model, 0)).get_trace()
 
     def _observed(self, z: Array) -> list[dict[str, Any]]:

@@ -45,7 +45,8 @@ def hamiltonian(shared: Any, chains: Any) -> tuple[State, dict[str, Array]]:
         return done + 1, *rotate(q, kick(p, whitening.force(problem, *q, table), angle))
 
     first = rotate(start.position, kick(momentum, start.gradient, angle / 2))
-    _, q, p = while_loop(lambda carry: carry[0] < steps, step, (1, *first))
+    carry: Any = (1, *first)
+    _, q, p = while_loop(lambda carry: carry[0] < steps, step, carry)
     excess, point, eta, gradient = whitening.with_force(problem, *q, table)
     end = State(q, excess, gradient, point, eta[:, watched])
     error = excess - start.excess + _square((q, kick(p, gradient, angle / 2)))

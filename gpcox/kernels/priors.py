@@ -8,7 +8,9 @@ from typing import Any
 
 import jax
 import numpy as np
+import numpyro
 import numpyro.distributions as dist
+from numpyro.distributions.transforms import SigmoidTransform
 from scipy.special import expit, ndtr, ndtri
 
 from gpcox.arrays import Array, Module, namespace, static
@@ -76,7 +78,7 @@ class Prior(Module):
         ):
             values = _QUANTILES[dist.Normal](distribution.base_dist, ndtr(_SCORES))
             for transform in distribution.transforms:
-                logistic = type(transform) is dist.transforms.SigmoidTransform
+                logistic = type(transform) is SigmoidTransform
                 values = expit(values) if logistic else transform(values)
             values = np.sort(np.asarray(values))
         else:
@@ -94,7 +96,7 @@ class Prior(Module):
     def tabulated(self, values: Array, log_jacobian: Array) -> Prior:
         """With the density of a coordinate that takes `KNOTS` to `values`."""
         closed = _LOG_DENSITIES.get(type(self.distribution))
-        with np.errstate(all="ignore"), dist.distribution.validation_enabled(False):
+        with np.errstate(all="ignore"), numpyro.validation_enabled(False):
             densities = np.asarray((closed or _log_prob)(self.distribution, values)) + log_jacobian
         # Where a value has rounded to its bound or overflowed, go on falling.
         finite = abs(densities) < 1e20

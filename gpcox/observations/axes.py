@@ -21,6 +21,7 @@ MICROSECONDS = {
     "month": 365.2425 / 12 * 86400e6,
     "year": 365.2425 * 86400e6,
 }
+_DAY = np.timedelta64(1, "D")
 _SHORT = {"s": "second", "min": "minute", "h": "hour", "d": "day", "w": "week", "y": "year"}
 
 
@@ -202,8 +203,9 @@ class Axis:
     def step_of(self, edges: np.ndarray) -> str | float:
         """The usual step between `edges`: a duration if they follow the calendar."""
         width = float(np.median(np.diff(edges)))
-        for code, unit in (("M", "month"), ("D", "day")) if self.dated else ():
-            dates = self.decode(edges, clock=True)
+        patterns = (("M", "month", 0), ("M", "month", 1), ("D", "day", 0))  # 1 for month ends
+        for code, unit, days in patterns if self.dated else ():
+            dates = self.decode(edges, clock=True) + days * _DAY
             if (dates == dates.astype(f"M8[{code}]")).all():
                 return f"{round(width / self.length(unit))} {unit}s"
         return width
@@ -219,11 +221,14 @@ class Axis:
             return start + width * np.arange(count + 1)
         code = {"year": "Y", "month": "M", "week": "D", "day": "D", "hour": "h", "minute": "m"}
         stride = int(number) * (7 if unit == "week" else 1)
-        first = self.decode([start], clock=True)[0].astype(f"M8[{code.get(unit, 's')}]")
+        tick, date = np.timedelta64(1, code.get(unit, "s")), self.decode([start], clock=True)[0]  # type: ignore[call-overload]
+        month_end = not align and unit == "month" and date + _DAY == (date + _DAY).astype("M8[M]")
+        early = int(month_end) * _DAY
+        first = (date + early).astype(f"M8[{code.get(unit, 's')}]")
         if align:
-            first -= (first.astype(np.int64) + 3 * (unit == "week")) % stride  # from a Monday
+            first -= (first.astype(np.int64) + 3 * (unit == "week")) % stride * tick  # to a Monday
         if unit in ("year", "month", "week", "day"):
-            edges = self.from_clock(first + stride * np.arange(count + 3))
+            edges = self.from_clock(first + stride * np.arange(count + 3) * tick - early)
         else:
             edges = self.from_clock(np.array([first]))[0] + width * np.arange(count + 3)
         return edges[: max(1, int(np.searchsorted(edges, stop - 1e-6 * width))) + 1]

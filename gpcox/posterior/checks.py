@@ -6,6 +6,7 @@ import dataclasses
 import textwrap
 from typing import Any
 
+import jax
 import numpy as np
 from scipy.special import kolmogorov, xlogy
 
@@ -42,9 +43,7 @@ def check(fit: Fit) -> Checks:
     noise = _typical_noise(fit)
     # A mode has one draw, and a huge grid needs few.
     picks = np.linspace(0, fit.draws - 1, int(np.clip(2e7 / len(counts), 20, 1000))).astype(int)
-    likelihood, rng = fit.likelihood(2), np.random.default_rng(fit.seed)
-    if isinstance(likelihood, NegativeBinomial):
-        likelihood = NegativeBinomial(likelihood.dispersion[picks])
+    likelihood, rng = fit.likelihood(2, picks), np.random.default_rng(fit.seed)
     means = expected[picks][:, seen] + 1e-300
     replicas, variance = likelihood.sample(rng, means), means * likelihood.excess(means)
     dispersion = tuple(((y - means) ** 2 / variance).mean(axis=1) for y in (counts, replicas))
@@ -86,8 +85,7 @@ def check(fit: Fit) -> Checks:
 
 
 def _typical_noise(fit: Fit) -> Poisson:
-    dispersion = fit.parameters.get("dispersion")
-    return Poisson() if dispersion is None else NegativeBinomial(np.median(dispersion))
+    return jax.tree.map(np.median, fit.likelihood(1))
 
 
 def _chases_noise(fit: Fit, means: np.ndarray) -> bool:

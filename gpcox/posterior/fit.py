@@ -104,11 +104,11 @@ class Fit:
         expected *= self.data.effort
         return expected
 
-    def likelihood(self, ndim: int) -> Poisson:
+    def likelihood(self, ndim: int, draws: Any = slice(None)) -> Poisson:
         """The likelihood, ready for arrays of `ndim` axes with the draws on the first."""
         if "dispersion" not in self.parameters:
             return Poisson()
-        return NegativeBinomial(self.parameters["dispersion"].reshape(-1, *[1] * (ndim - 1)))
+        return NegativeBinomial(self.parameters["dispersion"][draws].reshape(-1, *[1] * (ndim - 1)))
 
     def sample_counts(self, expected: np.ndarray, seed: int) -> np.ndarray:
         rng = np.random.default_rng([self.seed, 2, seed])
