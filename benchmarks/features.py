@@ -1,15 +1,10 @@
-"""Time each feature on fresh simulations, at a usual size and at ten times that.
-
-    python benchmarks/features.py
-
-The usual size has a smooth truth. The larger has a rough one, whose rate spans four decades.
-"""
+"""Time each feature on a fresh simulation: smooth, or rough with a rate over four decades."""
 
 import tempfile
 import time
-import warnings
 from pathlib import Path
 
+import arviz  # noqa: F401  (so that its import is not timed)
 import numpy as np
 import shapely
 import simulate
@@ -18,25 +13,26 @@ from matplotlib.figure import Figure
 import gpcox
 
 
-def run(factor):
+def run(factor, rough):
     rng, size, times = np.random.default_rng(factor), 500 * factor, {}
 
     def timed(name, function):
         start = time.perf_counter()
         result = function()
-        times[name] = time.perf_counter() - start
+        times[name] = f"{time.perf_counter() - start:.2f}"
         return result
 
     def fit(name, data, **options):
-        return timed(name, lambda: gpcox.CoxProcess(data, kernel, **options).fit(progress=False))
+        fit = timed(name, lambda: gpcox.CoxProcess(data, kernel, **options).fit(progress=False))
+        times[name] += "" if fit.diagnostics.ok else " (not trusted)"
+        return fit
 
-    rough = factor > 1
+    def rate_of(shape, lengthscale):
+        truth = simulate.field(shape, lengthscale, rng, 0.5 if rough else 2.5)
+        return 10 * np.exp((truth - truth.mean()) * (np.log(1e4) / np.ptp(truth) if rough else 1))
+
     kernel = gpcox.kernels.Matern12() if rough else gpcox.kernels.Matern52()
-    truth = simulate.field((size,), size / 15, rng, 0.5 if rough else 2.5)
-    rate, edges = (
-        10 * np.exp(truth * (np.log(1e4) / np.ptp(truth) if rough else 1)),
-        np.arange(size + 1),
-    )
+    rate, edges = rate_of((size,), size / 15), np.arange(size + 1)
     plain = fit("plain fit", gpcox.Counts(rng.poisson(rate), edges))
     seasonal = rate * np.exp(np.sin(2 * np.pi * edges[1:] / 52.18))
     fit("season", gpcox.Counts(rng.poisson(seasonal), edges), season=52.18)
@@ -46,7 +42,7 @@ def run(factor):
     fit("5 groups", gpcox.Counts(rng.poisson(rate[::5] * own), edges[::5], groups=range(5)))
     seeds, box = rng.uniform(0, 64, (size // 10, 2)), shapely.box(0, 0, 64, 64)
     cells = shapely.get_parts(shapely.voronoi_polygons(shapely.multipoints(seeds), ordered=True))
-    regions, risk = shapely.intersection(cells, box), np.exp(simulate.field((64, 64), 12, rng))
+    regions, risk = shapely.intersection(cells, box), rate_of((64, 64), 12) / 10
     counts = rng.poisson(shapely.area(regions) * risk[tuple(seeds.astype(int).T)])
     fit("polygons", gpcox.Counts.in_regions(counts, regions))
     timed("forecast", lambda: plain.forecast(size // 4))
@@ -62,13 +58,3 @@ def run(factor):
             lambda: (plain.plot(figure.subplots()), figure.savefig(path.with_suffix(".png"))),
         )
     return times
-
-
-if __name__ == "__main__":
-    import arviz  # noqa: F401  (so that its import is not timed)
-
-    warnings.simplefilter("always", RuntimeWarning)
-    usual, tenfold = run(1), run(10)
-    print("| seconds | 500 bins, 50 polygons | 5,000 bins, 500 polygons |\n|---|---|---|")
-    for name in usual:
-        print(f"| {name} | {usual[name]:.2f} | {tenfold[name]:.2f} |")

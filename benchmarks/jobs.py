@@ -19,6 +19,7 @@ SIMULATED = {
     "262,144": ((262_144,), 200, 5),
     "1,048,576": ((1_048_576,), 200, 5),
     "1024 x 1024": ((1024, 1024), 25, 2),
+    "32 x 32 x 64": ((32, 32, 64), 5, 5),
     "64 x 64 x 64": ((64, 64, 64), 5, 5),
     "128 x 128 x 64": ((128, 128, 64), 5, 5),
 }
@@ -56,20 +57,39 @@ def cold(folder, name, tool):
     if not made:
         result["ess"] = least_ess(expected, parameters, 4 if tool == "gpcox-nuts" else 1)
         return result | references.measures(problem, expected, parameters)
-    result["scale"] = np.quantile(parameters["scale"], [0.025, 0.975]).tolist()
-    return result | (transforms(fit) if tool == "gpcox" else {}) | {"cells": expected[0].size}
+    sample = np.log(expected.reshape(draws, -1)[:, ::37] / problem["truth"].ravel()[::37])
+    low, high = np.quantile(sample, [0.05, 0.95], axis=0, method="weibull")
+    return result | {
+        "scale": np.quantile(parameters["scale"], [0.025, 0.975]).tolist(),
+        "error": float(np.sqrt(np.mean(sample.mean(axis=0) ** 2))),
+        "cover": float(np.mean((low < 0) & (high > 0))),
+        "cells": expected[0].size,
+    }
 
 
-def transforms(fit):
-    """The transforms of the solves and exact steps, and what that many bare FFTs take."""
-    import jax
+def transforms(_, name):
+    """The transforms of a fit in NumPy, per draw, and their share of its processor time."""
+    import scipy.fft
 
-    facts, shape = fit.diagnostics.facts, fit.field.bases[-1].shape
-    count = 2 * facts["cg_iterations"] + 2 * facts.get("exact_steps", 0) * fit.draws
-    fft = jax.jit(jax.vmap(jax.numpy.fft.rfftn))
-    x = jax.numpy.ones((4, *shape))
-    each = min(timed(finish, fft, x)[0] for _ in range(6)) / 4
-    return {"transforms": count / fit.draws, "fft seconds": count * each}
+    model, calls = references.model(simulate.problem(*SIMULATED[name])), []
+
+    def counted(x, *args, transform=scipy.fft.rfftn, **options):
+        start = time.thread_time()
+        result = transform(x, *args, **options)
+        calls.append((x.size, time.thread_time() - start))
+        return result
+
+    scipy.fft.rfftn, start = counted, time.process_time()
+    fit = model.fit(draws=100, progress=False)
+    numbers, seconds = np.sum(calls, axis=0)
+    return numbers / fit.field.bases[-1].size / 100, seconds / (time.process_time() - start)
+
+
+def recovery(_, name):
+    """Of 20 other simulations, the number whose 95% interval holds the true scale."""
+    problems = (simulate.problem(*SIMULATED[name], seed) for seed in range(1, 21))
+    scales = (references.model(p).fit(draws=100).parameters["scale"] for p in problems)
+    return sum(bool(np.quantile(s, 0.025) < 1 < np.quantile(s, 0.975)) for s in scales)
 
 
 def warm(folder, series):
@@ -87,7 +107,14 @@ def warm(folder, series):
     nuts = peers.nuts_sampler(problem, 1000)
     nuts(problem["counts"], 0)
     peer = np.mean([timed(nuts, p["counts"], 0)[0] for p in problems[:4]])
-    return {"loop": loop / len(problems[:40]), "fit_many": many / len(problems), "nuts": peer}
+    times = {"loop": loop / len(problems[:40]), "fit_many": many / len(problems), "nuts": peer}
+    return times, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+
+
+def features(_, factor, kind):
+    import features
+
+    return features.run(int(factor), kind == "rough")
 
 
 def least_ess(expected, parameters, chains):

@@ -18,8 +18,10 @@ def field(shape, lengthscale, rng, nu=1.5):
 def problem(shape, lengthscale, median, seed=0):
     """In the form of a reference problem, padded by a quarter for the peers."""
     rng = np.random.default_rng(seed)
+    truth = median * np.exp(field(shape, lengthscale, rng))
     return {
-        "counts": rng.poisson(median * np.exp(field(shape, lengthscale, rng))),
+        "counts": rng.poisson(truth),
+        "truth": truth,
         "bounds": [[0, n] for n in shape],
         "kernel": "Matern32",
         "grain": 1,

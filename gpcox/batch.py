@@ -12,6 +12,7 @@ import numpy as np
 
 from gpcox import cores
 from gpcox.inference import devices
+from gpcox.posterior.diagnostics import UntrustedFitWarning
 from gpcox.process import CoxProcess
 from gpcox.results import Posterior
 
@@ -24,13 +25,13 @@ def fit_many(models: Iterable[CoxProcess], *, seed: int = 0, **options: Any) -> 
     jobs = [(m, {"progress": False, **options, "seed": seed + i}) for i, m in enumerate(models)]
     machines = jax.process_count()
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The fit should not be trusted")
+        warnings.simplefilter("ignore", UntrustedFitWarning)
         own = _on_this_machine(jobs[jax.process_index() :: machines])
     fits = own if machines == 1 else _gather(own, len(jobs))
     for index, (fit, (model, _)) in enumerate(zip(fits, jobs)):
         fit.model = model
         if not fit.diagnostics.ok:
-            warnings.warn(f"Model {index}: {fit.diagnostics}", RuntimeWarning, stacklevel=2)
+            warnings.warn(f"Model {index}: {fit.diagnostics}", UntrustedFitWarning, stacklevel=2)
     return fits
 
 
@@ -63,7 +64,7 @@ def _on_this_machine(jobs: list[Job]) -> list[Posterior]:
 
 def _enlist() -> None:
     jax.config.update("jax_platforms", "cpu")
-    warnings.filterwarnings("ignore", "The fit should not be trusted")
+    warnings.simplefilter("ignore", UntrustedFitWarning)
     cores.CORES = 1
 
 

@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import functools
 import os
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
@@ -15,6 +16,7 @@ from threadpoolctl import ThreadpoolController
 
 PIECE = 120_000  # numbers in each of a piece's arrays
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+_limiting = threading.Lock()
 
 
 @functools.cache
@@ -26,7 +28,12 @@ def _libraries() -> ThreadpoolController:
 def quiet() -> Iterator[None]:
     """No warnings for trial steps that overflow, and no BLAS threads spinning against ours."""
     np.empty(30_000_000, np.uint8)  # after freeing this, glibc reuses the pages of temporaries
-    with _libraries().limit(limits=1, user_api="blas"), np.errstate(all="ignore"):
+    with contextlib.ExitStack() as stack:
+        # The limit holds for the whole process, so only one caller may set and undo it.
+        if _limiting.acquire(blocking=False):
+            stack.callback(_limiting.release)
+            stack.enter_context(_libraries().limit(limits=1, user_api="blas"))
+        stack.enter_context(np.errstate(all="ignore"))
         yield
 
 
@@ -34,14 +41,21 @@ def each(function: Callable[[Any], Any], items: Any) -> list[Any]:
     """`map` on all cores. NumPy lets go of the interpreter while it works on large arrays."""
     if len(items) == 1 or CORES == 1:
         return [function(item) for item in items]
-    context = contextvars.copy_context()
+    context, double = contextvars.copy_context(), jax.dtypes.canonicalize_dtype(float) == np.float64
+
+    def run(item: Any) -> Any:
+        # JAX keeps its settings by thread, and a user's kernel may be written in it.
+        with jax.enable_x64(double), jax.numpy_rank_promotion("allow"):
+            return context.copy().run(function, item)
+
     with ThreadPoolExecutor(CORES) as pool:
-        return list(pool.map(lambda item: context.copy().run(function, item), items))
+        return list(pool.map(run, items))
 
 
-def in_pieces(function: Callable[[Any], Any], batch: Any) -> Any:
-    leaves = jax.tree.leaves(batch)
-    rows, wanted = len(leaves[0]), -(-max(leaf.size for leaf in leaves) // PIECE)
+def in_pieces(function: Callable[[Any], Any], batch: Any, width: int) -> Any:
+    """`function(batch)`, for work that takes `width` numbers a row."""
+    rows = len(jax.tree.leaves(batch)[0])
+    wanted = -(-rows * width // PIECE)
     if wanted == 1:
         return function(batch)
     # The pieces do not depend on the number of cores, so neither does the rounding.

@@ -23,7 +23,7 @@ from gpcox.inference.gaussian import CG_LIMIT, Gaussian
 from gpcox.inference.problem import Draws, Report
 from gpcox.kernels.algebra import DECAYS, FLAT, Sum
 from gpcox.kernels.parameters import Slot
-from gpcox.posterior.diagnostics import Diagnostics
+from gpcox.posterior.diagnostics import Diagnostics, UntrustedFitWarning
 from gpcox.posterior.fit import LARGE
 from gpcox.results import Posterior
 
@@ -164,7 +164,7 @@ class Run:
                 draws, converged = self._draw(method, limit, report)
         posterior = self._package(method, draws, converged)
         if not posterior.diagnostics.ok:
-            warnings.warn(str(posterior.diagnostics), RuntimeWarning, stacklevel=4)
+            warnings.warn(str(posterior.diagnostics), UntrustedFitWarning, stacklevel=4)
         return posterior
 
     def _draw(self, method: str, limit: int, report: Report) -> tuple[Draws, bool]:

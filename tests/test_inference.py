@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -174,9 +176,10 @@ def test_a_fit_gives_the_same_draws_on_any_number_of_cores(monkeypatch):
     np.testing.assert_array_equal(*draws)
 
 
-def test_a_fit_leaves_the_blas_threads_as_it_found_them():
-    before = threadpoolctl.threadpool_info()
-    gpcox.fit_many([gpcox.CoxProcess(series((20,)))] * 4, draws=300)
+def test_overlapping_fits_leave_the_blas_threads_as_they_found_them():
+    before, model = threadpoolctl.threadpool_info(), gpcox.CoxProcess(series((20,)))
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda draws: model.fit(draws=draws), (300, 3000)))
     assert threadpoolctl.threadpool_info() == before
 
 
@@ -225,6 +228,31 @@ def test_map_is_the_mode_of_the_field_at_the_fitted_kernel():
 
     best = optimize.root(gradient, np.zeros(333)).x
     np.testing.assert_allclose(fit.expected_counts()[0], expected(best).sum(axis=1), rtol=2e-3)
+
+
+def test_a_prior_keeps_its_pull_however_far_the_data_drag_it():
+    data = gpcox.Counts(np.full(40, 100), np.arange(41))
+    fit = gpcox.CoxProcess(data, False, intercept=dist.Exponential(200.0)).fit()
+    assert fit.parameters["intercept"].mean() == pytest.approx(np.log(3800 / 40), abs=0.004)
+
+
+def test_a_kernel_in_jax_keeps_double_precision_on_every_core(rng, monkeypatch):
+    class Own(k.Stationary):
+        def correlation(self, r):
+            return jnp.exp(-(r**2) / 2)
+
+    monkeypatch.setattr(cores, "CORES", 2)
+    data = gpcox.Counts(rng.poisson(1e6 * np.exp(np.sin(np.arange(2000) / 5))), np.arange(2001))
+    own, built_in = (
+        np.log(gpcox.CoxProcess(data, kind(1.0, 7.0)).fit(draws=200).expected_counts()).std(axis=0)
+        for kind in (Own, k.SquaredExponential)
+    )
+    assert np.median(own / built_in) == pytest.approx(1, abs=0.03)
+
+
+def test_a_rate_that_is_fixed_has_no_monte_carlo_error():
+    options = {"intercept": np.log(6), "likelihood": "negative-binomial"}
+    assert gpcox.CoxProcess(series((50,)), False, **options).fit().diagnostics.ok
 
 
 @pytest.mark.parametrize("prior", [dist.Uniform(-1.0, 0.5), dist.StudentT(3.0, 0.0, 0.3)])

@@ -151,6 +151,7 @@ def _use_compilation_cache() -> None:
 def _fit(flags: SimpleNamespace) -> str:
     from gpcox.cli.data import load
     from gpcox.observations.counts import extent, future_bins
+    from gpcox.posterior.diagnostics import UntrustedFitWarning
 
     data, covariates, notes = load(flags)
     notes.append(f"Window: {extent(data)}.")
@@ -175,7 +176,7 @@ def _fit(flags: SimpleNamespace) -> str:
     horizon = _number(flags.forecast)
     if horizon is not None:
         future_bins(model.data, horizon)  # a mistake should show before the fit, not after
-    warnings.filterwarnings("ignore", "The fit should not be trusted")  # the summary says so
+    warnings.simplefilter("ignore", UntrustedFitWarning)  # the summary says so
     posterior = model.fit(flags.method, draws=flags.draws, seed=flags.seed)
     from gpcox.cli import report
 

@@ -200,7 +200,7 @@ class Model(Module):
             coefficients = with_columns(coefficients.copy(), i, effect.constrain(offset)[0])
         return coefficients, total
 
-    def unconstrain(self, scale: Array, latents: Array, gradient: Array) -> Array:
+    def pull_constraints(self, scale: Array, latents: Array, gradient: Array) -> Array:
         for i, effect in self._skewed():
             offset = scale[..., i] * latents[..., i]
             slope = gradient[..., i] * effect.constrain(offset)[1] - effect.weight_slope(offset)

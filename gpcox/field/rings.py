@@ -61,7 +61,12 @@ class Ring(Module):
 
     def lags(self) -> Array:
         """The separations (images, size // 2 + 1) at which the kernel is summed."""
-        return self.spacing * np.arange(self.size // 2 + 1, dtype=np.float32)[None]
+        steps = np.arange(self.size // 2 + 1) + self.size * np.array(self.images)[:, None]
+        return self.spacing * steps.astype(getattr(self.spacing, "dtype", float))
+
+    @property
+    def images(self) -> tuple[int, ...]:
+        return (0,)
 
     @property
     def kept(self) -> np.ndarray:
@@ -86,7 +91,7 @@ class Padded(Ring):
 
     cells: int = static()
     stride: int = static()
-    cubic: bool = static()  # the interpolation between nodes, which is otherwise linear
+    cubic: bool = static()  # or else linear, which saved fits may have between nodes
 
     @property
     def used(self) -> int:
@@ -97,10 +102,9 @@ class Padded(Ring):
         """The distance from the last cell, round the back, to the first."""
         return (self.size - (self.cells - 1) / self.stride) * self.spacing
 
-    def lags(self) -> Array:
-        # Summing over the neighbouring images keeps the covariance smooth where the ring closes.
-        steps = np.arange(self.size // 2 + 1) + self.size * np.array([[-1], [0], [1]])
-        return self.spacing * steps.astype(np.float32)
+    @property
+    def images(self) -> tuple[int, ...]:
+        return (-1, 0, 1)  # the neighbours keep the covariance smooth where the ring closes
 
     @property
     def kept(self) -> np.ndarray:

@@ -234,11 +234,10 @@ def _precision(trace: Array, free: int, draws: int) -> tuple[dict[str, float], b
     flat = trace.reshape(-1, trace.shape[-1])
     ranks = np.column_stack([np.sort(column).searchsorted(column) for column in flat.T])
     scores = ndtri((ranks + 0.5) / len(flat)).reshape(trace.shape)  # so that no long tail dominates
-    with np.errstate(all="ignore"):
-        ess, r_hat = effective_sample_size(scores), split_gelman_rubin(scores)
+    ess, r_hat = effective_sample_size(scores), split_gelman_rubin(scores)
     # A negative estimate means draws so anticorrelated that they beat independent ones.
-    ess = np.minimum(np.nan_to_num(np.where(ess < 0, np.inf, ess), nan=np.inf), draws)
-    r_hat = np.nan_to_num(r_hat, nan=1.0)
+    fixed = np.ptp(flat, axis=0) == 0
+    ess, r_hat = np.fmin(np.where(fixed | (ess < 0), np.inf, ess), draws), np.where(fixed, 1, r_hat)
     facts = {
         "rate_ess": float(np.quantile(ess[free:], 0.2)),
         "parameter_ess": float(ess[:free].min(initial=draws)),

@@ -77,7 +77,10 @@ def get(tree: Any) -> Any:
 
 
 def batched(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    """Run `function(shared, batch)` in NumPy, or compiled if `shared[0]` is on the devices."""
+    """Run `function(shared, batch)` in NumPy, or compiled if `shared` is on the devices.
+
+    `shared` is a tuple that starts with the problem.
+    """
 
     def run(devices: Mesh | None, shared: Any, batch: Any) -> Any:
         if devices is None:
@@ -96,7 +99,7 @@ def batched(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
 
         if namespace(shared[0]) is np:
             batch = cast(batch, jax.dtypes.canonicalize_dtype(float))
-            return cores.in_pieces(functools.partial(function, shared), batch)
+            return cores.in_pieces(functools.partial(function, shared), batch, shared[0].width)
         return compiled(mesh(), shared, jax.tree.map(on_device, batch))
 
     return call

@@ -65,14 +65,13 @@ class Solution(NamedTuple):
 def _solve(shared: Any, rows: Any) -> Solution:
     problem, preconditioner, tangent, scale, weights, stretch = shared
     latent, data, start, tolerance = rows
-    xp = namespace(latent)
-    jacobian = Metric(
-        lambda x: problem.push(tangent, scale * x), lambda y: scale * problem.pull(tangent, y)
-    )
-    target = jacobian.weighted(xp.sqrt(weights)).source(latent, data)
+    xp, root = namespace(latent), namespace(latent).sqrt(weights)
 
-    def metric(x: Array) -> Array:
-        return x + jacobian.pull(weights * jacobian.push(x))
+    def push(x: Array) -> Array:
+        return problem.push(tangent, scale * x)
+
+    metric = Metric(lambda x: root * push(x), lambda y: scale * problem.pull(tangent, root * y))
+    target = metric.source(latent, data)
 
     def precondition(x: Array) -> Array:
         return stretch * preconditioner(stretch * x)
@@ -80,7 +79,7 @@ def _solve(shared: Any, rows: Any) -> Solution:
     guess = precondition(target)
     tolerance = tolerance[:, 0] + tolerance[:, 1] * xp.vecdot(target, guess)
     x, count = conjugate_gradients(metric, target, start, precondition, tolerance, CG_LIMIT)
-    return Solution(x, jacobian.push(x), guess, count)
+    return Solution(x, push(x), guess, count)
 
 
 class Gaussian:
@@ -95,7 +94,10 @@ class Gaussian:
         self.reach = np.ones(len(t))  # the change in log amplitude that one sd of each t makes
         self.informed = 0.0  # the effective number of latents that the data determine
         self.preconditioner: Any = None
-        self.single, self.blunt = False, True  # float32, for long work on a fit that allows it
+        self.blunt = True  # whether the posterior is wide enough to hide rounding to float32
+        self.single = False  # whether the inner loops use that, which pays if they are long
+        self._factorised: Any = None  # where the preconditioner was made
+        self._working: Any = None  # the problem and the preconditioner, as the solves take them
         self.far, self.converged = True, False  # far, until the mean first comes near its optimum
         self.history: list[dict[str, Any]] = []
         self.solves: list[int] = []  # the iterations of each

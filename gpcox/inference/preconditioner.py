@@ -70,19 +70,22 @@ def _gram(problem: Problem, tangent: Any, weights: Array, modes: Array, quick: b
 def factorise(
     problem: Problem, tangent: Any, amplitude: Array, weights: Array, gain: Array, rough: bool
 ) -> Preconditioner:
+    """A `rough` preconditioner is for a solve or two, and so has a small block."""
     information = amplitude**2 * gain
-    modes = _best(information, min(block_size(problem, information), 512 if rough else 4096))
-    # Quick blocks are approximate between nodes, which very rich data can make indefinite.
-    for quick in (True, False):
+    size = block_size(problem, information)
+    modes = _best(information, min(size, 512) if rough else size)
+    # Very rich data can make the block indefinite, by the quick blocks' errors or by rounding.
+    for quick, ridge in ((True, 1e-13), (False, 1e-13), (False, 1e-9)):
         block = _gram(problem, tangent, weights, modes, quick)
         exact, scale = block.diagonal().copy(), amplitude[modes]
         block *= scale
         block *= scale[:, None]
-        # The ridge outweighs the rounding error of a block whose entries are huge.
-        np.fill_diagonal(block, 1 + (1 + 1e-13) * scale**2 * exact)
+        np.fill_diagonal(block, 1 + (1 + ridge) * scale**2 * exact)
         lower, failed = scipy.linalg.lapack.dpotrf(block.T, lower=True, overwrite_a=True)
         if not failed:
             break
+    else:
+        raise FloatingPointError("The fit overflowed. Check that the priors suit the data's units.")
     root = scipy.linalg.lapack.dtrtri(lower, lower=True, overwrite_c=True)[0].T
     diagonal = 1 / (1 + information)
     overflowing = len(modes) < problem.size and information[modes[-1]] > 1

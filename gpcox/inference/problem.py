@@ -82,8 +82,8 @@ class Problem(Protocol):
     def constrain(self, coefficients: Array) -> tuple[Array, Array]:
         """The coefficients within their bounds, and the log ratio of their prior to the normal."""
 
-    def unconstrain(self, scale: Array, latents: Array, gradient: Array) -> Array:
-        """From an energy's gradient after `constrain` to that before it, less the log ratio's."""
+    def pull_constraints(self, scale: Array, latents: Array, gradient: Array) -> Array:
+        """Take an energy's gradient back through `constrain`, in place, less the log ratio's."""
 
 
 @dataclasses.dataclass

@@ -22,10 +22,7 @@ class Metric:
     def at(cls, predictor: Linear, point: Array, root_fisher: Array) -> "Metric":
         _, jacobian = jax.linearize(predictor, point)
         transpose = jax.linear_transpose(jacobian, point)
-        return cls(jacobian, lambda y: transpose(y)[0]).weighted(root_fisher)
-
-    def weighted(self, root: Array) -> "Metric":
-        return Metric(lambda x: root * self.push(x), lambda y: self.pull(root * y))
+        return cls(lambda x: root_fisher * jacobian(x), lambda y: transpose(root_fisher * y)[0])
 
     def __call__(self, x: Array) -> Array:
         return x + self.pull(self.push(x))

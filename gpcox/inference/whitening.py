@@ -42,7 +42,7 @@ class Whitening(NamedTuple):
     span: Array  # how far from there a linear term in t is trusted
     gain: Array
     sharpness: Array  # the root of the metric's diagonal at the anchor
-    pull: Array  # the mean is amplitude * pull / diagonal, mode by mode
+    source: Array  # the mean is amplitude * source / diagonal, mode by mode
     drift: Array  # and this is what that misses, to first order in t
     leverage: Array  # of t on the log of the gain
     modes: Array
@@ -55,12 +55,12 @@ class Whitening(NamedTuple):
         scale = fit.scale
         information = 1 + scale**2 * gain
         sharpness = np.sqrt(information)
-        pull = fit.mean * information / np.where(scale > 0, scale, 1)
+        source = fit.mean * information / np.where(scale > 0, scale, 1)
         span = 4 * np.sqrt(np.diag(fit.covariance))
         seen = (1 / diagonal[modes] - 1) / np.maximum(information[modes] - 1, 1e-9)
         freedom = np.clip(1 - seen, 0, 0.99) @ root**2
         spread, root = np.linalg.cholesky(fit.covariance), sharpness[modes, None] * root
-        mean = (pull, fit.drift, fit.leverage)
+        mean = (source, fit.drift, fit.leverage)
         return cls(fit.t, spread, fit.t, span, gain, sharpness, *mean, modes, root, freedom)
 
     def whiten(self, residuals: np.ndarray) -> np.ndarray:
@@ -85,7 +85,7 @@ class Whitening(NamedTuple):
         shrink = free.take(self.modes, -1) * self.sharpness[self.modes] ** 2
         room = 1 / xp.sqrt(1 + (shrink - 1) * self.freedom)
         inner = z.take(self.modes, -1) * room
-        lean = boosted * width * self.pull
+        lean = boosted * width * self.source
         white = with_columns(z.copy(), self.modes, inner @ self.root.T)
         white += lean
         white += (self.span * bend) @ self.drift
@@ -155,7 +155,7 @@ class Whitening(NamedTuple):
         """The chain rule through `_map`. Each `by_x` is the energy's gradient in `x`."""
         (u, z), xi, t = position, parts.latents, self.hyperparameters(position[0])
         by_coefficient = problem.pull(tangent, -problem.score(eta, t))
-        by_own = scale * problem.unconstrain(scale, xi, by_coefficient)
+        by_own = scale * problem.pull_constraints(scale, xi, by_coefficient)
         by_xi = xi + by_own
         by_white = parts.width * by_xi
         by_inner = by_white.take(self.modes, -1) @ self.root

@@ -30,7 +30,7 @@ _LOG_DENSITIES: dict[type, Callable[[Any, Array], Array]] = {
     dist.Uniform: lambda d, x: np.zeros_like(x),
     dist.LogUniform: lambda d, x: -np.log(x),
 }
-KNOTS = np.sinh(np.linspace(-7, 7, 4001))  # the standardised coordinates of a tabulated density
+KNOTS = np.sinh(np.linspace(-17, 17, 9001))  # of a tabulated density, out to ten million sd
 _SCORES = np.linspace(-4, 4, 161)
 
 

@@ -8,6 +8,10 @@ import textwrap
 from typing import Any
 
 
+class UntrustedFitWarning(RuntimeWarning):
+    """The verdict on a fit is against it."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Diagnostics:
     """`ok` is the verdict. `problems` count against it, and `notes` do not.
