@@ -1,7 +1,6 @@
 """The thin NumPyro layer: the spectral GP as a component, and the Cox process as a model."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -49,10 +48,8 @@ class SpectralGP:
         self._terms, self.shape = terms.split(kernel, bounds), grid.shape
         # The likelihood is unknown, so allow for one that sees a thirtieth of the sd at each point.
         variance = sum(term.variance(likely, len(edges)) for term in self._terms if not term.trend)
-        events = 1000 * math.prod(grid.shape) / (np.median(variance) or 1.0)
-        site = terms.Site(
-            grid, 1, None if padding is None else [padding] * len(edges), None, events
-        )
+        margins = None if padding is None else [padding] * len(edges)
+        site = terms.Site(grid, padding=margins, density=1000 / (np.median(variance) or 1.0))
         self._bases = [site.basis(term, likely) for term in self._terms]
         check_size(sum(basis.size for basis in self._bases), "The padded grid")
 

@@ -301,3 +301,16 @@ def test_intervals_are_calibrated():
     ranks = calibration.ranks("sparse 1-D", 60, draws=200)
     for name, values in ranks.items():
         assert stats.kstest(values, "uniform").pvalue > 0.002, name
+
+
+@pytest.mark.parametrize("padding", [None, 220])
+def test_bands_where_events_are_densest_against_dense_algebra(padding):
+    """Neither interpolation nor single precision may show, over four decades of a smooth rate."""
+    rng, x, kernel = np.random.default_rng(1), np.arange(3000) + 0.5, k.Matern52(2.0, 100.0)
+    rate = 20 * np.exp(2 * simulate.field(x.shape, 100, rng, 2.5))
+    data = gpcox.Counts(rng.poisson(rate), np.arange(3001))
+    fit = gpcox.CoxProcess(data, kernel, intercept=np.log(20), grain=1, padding=padding).fit()
+    expected, top, prior = fit.expected_counts(), np.argsort(rate)[-300:], kernel(x)
+    gain = np.linalg.solve(prior + np.diag(1 / expected.mean(axis=0)), prior[:, top])
+    exact = np.sqrt(np.diag(prior)[top] - (prior[:, top] * gain).sum(axis=0))
+    assert np.mean(np.log(expected[:, top]).std(axis=0) / exact) == pytest.approx(1, abs=0.04)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -72,6 +73,12 @@ class Specification:
     def _rich(self) -> bool:
         """Large counts fix each bin's mean rate, and cannot tell how it varies within the bin."""
         return not self.pointwise and bool(self.data.counts[self.data.observed].max() > 200)
+
+    @functools.cached_property
+    def _crowding(self) -> float:
+        """The expected count in the bin of a typical event. Bright places need the most nodes."""
+        counts = np.nan_to_num(self.data.counts).reshape(self.groups, -1).sum(axis=0)
+        return float(max(counts.mean(), counts @ (counts - 1) / max(counts.sum(), 1)))
 
     def grid(self, grain: Sequence[int]) -> Grid:
         data, edges = self.data, []
@@ -212,7 +219,7 @@ class Specification:
             self.groups,
             self.padding,
             None if self.pointwise else widths,
-            float(np.nansum(data.counts)),
+            self._crowding * math.prod(data.bin_shape) / math.prod(grid.shape),
             lambda axis, x: data.frame.axes[axis].clock(x),
         )
 

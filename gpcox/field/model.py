@@ -126,9 +126,15 @@ class Model(Module):
         return plain and all(effect.normal for effect in self.field.effects)
 
     def tolerates_float32(self, information: Array, weights: Array) -> bool:
-        # A spectrum is rounded relative to its peak, and a log rate to about 1e-6.
-        peak = information[len(self.field.effects) :].max(initial=0)
-        return type(self.likelihood) is Poisson and peak < 1e5 and weights.max() < 1e4
+        # A spectrum is rounded relative to its peak, which gives its weakest modes a floor. That
+        # noise must be small beside the posterior variance even where events are densest.
+        modes = information[len(self.field.effects) :]
+        peak, contrast = modes.max(initial=0), weights.max() / (weights.mean() + 1e-300)
+        noise = np.maximum(2e-7 * peak - modes, 0).sum() * contrast
+        smooth = noise > 0.02 * (modes / (1 + modes)).sum()
+        # A log rate is rounded to about 1e-6.
+        sharp = peak > 1e5 or weights.max() > 1e4
+        return type(self.likelihood) is Poisson and not (smooth or sharp)
 
     def _values(self, t: Array) -> list[Array]:
         return [prior.value(t[..., i]) for i, prior in enumerate(self.priors)]

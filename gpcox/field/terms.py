@@ -65,7 +65,7 @@ class Term:
         return min([width, *(period / 8 for period in periods if isinstance(period, float))])
 
     def stride_error(
-        self, values: Values, axis: int, grid: Grid, stride: int, events: float
+        self, values: Values, axis: int, grid: Grid, stride: int, density: float
     ) -> float:
         """The harm, 1 being the most allowed, of interpolating between every `stride`-th cell."""
         ndim, step = len(grid.shape), stride * grid.spacing[axis]
@@ -78,7 +78,7 @@ class Term:
         full, kept = among[:, 0], among @ np.outer(weights, weights).ravel()
         lost = ndim * abs(1 - kept / full) * self.share(values, ndim)[:, 0]
         missed = full + kept - 2 * across @ weights
-        per_node = events * stride**ndim / math.prod(grid.shape)
+        per_node = density * stride**ndim
         # Short length scales are cheap to allow for, unless the grid is large.
         level = 0.97 if math.prod(grid.shape) < 4096 else 0.8
         return float(np.quantile(np.maximum(lost / 0.012, missed * per_node / 0.02), level))
@@ -164,7 +164,7 @@ class Site:
     groups: int = 1
     padding: Sequence[float] | None = None  # on each side; None for automatic
     widths: Sequence[float] | None = None  # of a bin along each axis, if it spans many cells
-    events: float = 0.0
+    density: float = 0.0  # events in a cell, where they are dense
     clock: Callable[[int, Array], Array] = lambda axis, x: x
 
     def basis(self, term: Term, values: Values, level: float | None = None) -> Basis:
@@ -201,7 +201,7 @@ class Site:
             return self._season(term, values, axis)
         stride = 1
         for wider in (2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256, 512, 1024) if coarse else ():
-            if term.stride_error(values, axis, grid, wider, self.events) > 0.6:
+            if term.stride_error(values, axis, grid, wider, self.density) > 0.6:
                 break
             stride = wider
         if self.padding is None:
@@ -279,7 +279,7 @@ class Site:
     def blur(self, term: Term, basis: Basis, values: Values) -> float:
         """The harm that interpolation does, 1 being the most allowed."""
         errors = [
-            term.stride_error(values, axis, self.grid, ring.stride, self.events)
+            term.stride_error(values, axis, self.grid, ring.stride, self.density)
             for axis, ring in enumerate(getattr(basis, "rings", ()))
             if isinstance(ring, Padded) and ring.stride > 1
         ]
