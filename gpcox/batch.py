@@ -54,6 +54,7 @@ def _on_this_machine(jobs: list[Job]) -> list[Posterior]:
         import joblib
 
         # Processes, since small fits spend too long in Python for threads to help.
+        count = min(count, joblib.cpu_count())  # which knows a container's quota
         workers = joblib.Parallel(count, max_nbytes=None, initializer=_enlist)
         try:
             return first + workers(map(joblib.delayed(_fit), rest))

@@ -48,7 +48,7 @@ def each(function: Callable[[Any], Any], items: Any) -> list[Any]:
         with jax.enable_x64(double), jax.numpy_rank_promotion("allow"):
             return context.copy().run(function, item)
 
-    with ThreadPoolExecutor(CORES) as pool:
+    with ThreadPoolExecutor(min(CORES, 8)) as pool:  # more would only queue for the interpreter
         return list(pool.map(run, items))
 
 

@@ -81,7 +81,7 @@ class Term:
         per_node = density * stride**ndim
         # Short length scales are cheap to allow for, unless the grid is large.
         level = 0.97 if math.prod(grid.shape) < 4096 else 0.8
-        return float(np.quantile(np.maximum(lost / 0.012, missed * per_node / 0.02), level))
+        return float(np.quantile(np.maximum(lost / 0.012, missed * per_node / 0.06), level))
 
 
 def along(kernel: Kernel, values: Values, axis: int, ndim: int, lags: Array) -> Array:

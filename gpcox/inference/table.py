@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy.linalg
 
+from gpcox import cores
 from gpcox.arrays import Array, namespace
 from gpcox.inference.gaussian import Gaussian
 
@@ -28,17 +29,20 @@ class Table(NamedTuple):
     @classmethod
     def of(cls, fit: Gaussian) -> Table:
         reach, gain = 6 * np.sqrt(np.diag(fit.covariance)), fit.preconditioner.gain
-        pieces = 2 * np.clip(np.ceil(4 * reach), 2, 20).astype(np.int32)
+        # The energy errs by the step's square, times the root of the number of informed modes.
+        wanted = np.ceil(5 * reach * (1 + fit.informed) ** 0.25)
+        pieces = 2 * np.clip(wanted, 2, np.clip(5e6 // len(gain), 4, 40)).astype(np.int32)
         # Far weaker modes than this exert no force, and are often only rounding noise.
         floor = 1e-5 * np.minimum(1 / (gain + 1e-300), fit.scale.max() ** 2) + 1e-300
         rows, patterns = [np.zeros((0, 0))], [np.zeros((0, len(gain)))]
         for line, count in zip(np.diag(reach), pieces):
             knots = fit.t + np.linspace(-line, line, count + 1)
-            power = np.array([fit.amplitude(knot) for knot in knots]) ** 2
+            batches = np.array_split(knots, min(count + 1, 1 + count * len(gain) // cores.PIECE))
+            power = np.concatenate(cores.each(fit.amplitude, batches)) ** 2
             curve = np.log((power + floor) / (fit.scale**2 + floor)) / 2
             # Where it matters, a curve lies along very few patterns over the latents.
             values, vectors = np.linalg.eigh(curve * np.minimum(power.max(0) * gain, 1) @ curve.T)
-            rows.append(vectors[:, values > 2e-3])
+            rows.append(vectors[:, values > 1e-3])
             patterns.append(rows[-1].T @ curve)
         first = np.cumsum(pieces + 1, dtype=np.int32) - pieces - 1
         arrays = (scipy.linalg.block_diag(*rows), np.concatenate(patterns))
