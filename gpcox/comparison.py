@@ -17,7 +17,8 @@ def _predict(model: CoxProcess, hidden: np.ndarray, options: Any) -> tuple[Any, 
     data = model.data
     training = data.replace(counts=np.where(hidden, np.nan, data.counts))
     fit = model.with_data(training).fit(**{"progress": False, **options})
-    expected = fit.expected_counts()[:, hidden]
+    every = fit.expected()
+    expected = fit.collect(lambda chunk: every(chunk)[:, hidden])
     density = fit.likelihood(2).log_density(
         np.nan_to_num(data.counts[hidden]), np.log(expected + 1e-300)
     )

@@ -39,7 +39,7 @@ def quiet() -> Iterator[None]:
 
 def each(function: Callable[[Any], Any], items: Any) -> list[Any]:
     """`map` on all cores. NumPy lets go of the interpreter while it works on large arrays."""
-    if len(items) == 1 or CORES == 1:
+    if len(items) <= 1 or CORES == 1:
         return [function(item) for item in items]
     context, double = contextvars.copy_context(), jax.dtypes.canonicalize_dtype(float) == np.float64
 

@@ -258,5 +258,5 @@ def test_a_dated_raster_holds_from_each_date_on():
     months = pd.date_range("2020", periods=13, freq="MS")
     raster = xr.DataArray(np.arange(12.0) % 2, {"time": months[:-1]})
     options = {"covariates": {"c": raster}, "coefficients": {"c": 1.0}, "intercept": 0.0}
-    rates = CoxProcess(Counts(np.ones(12), months), False, **options).prior(1).bin_rates()
+    rates = CoxProcess(Counts(np.ones(12), months), False, **options).prior(1).rates()([0])
     np.testing.assert_allclose(rates[0], np.exp(raster))

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import tracemalloc
 
 import arviz as az
 import h5py
@@ -205,3 +206,37 @@ def test_bad_files_get_clear_errors_and_a_failed_save_loses_nothing(disc, tmp_pa
         path.write_bytes(content)
         with pytest.raises(ValueError, match="not a gpcox posterior"):
             gpcox.load(path)
+
+
+def test_answers_do_not_depend_on_the_size_of_the_chunks(disc, monkeypatch):
+    def answers():
+        table, box = disc.to_frame(), shapely.box(-0.3, -2, 0.5, 0.1)
+        density = disc.to_arviz()["log_likelihood"]["counts"].values
+        residuals = np.nan_to_num(disc.check().residuals)
+        return table["rate_low"], disc.total().draws, disc.total(box).draws, density, residuals
+
+    whole = answers()
+    monkeypatch.setattr(gpcox.posterior.fit, "CHUNK", 1000)
+    monkeypatch.setattr(gpcox.posterior.tables, "BLOCK", 7000)
+    for first, second in zip(whole, answers()):
+        np.testing.assert_allclose(first, second, rtol=1e-9, atol=1e-9)
+
+
+def test_a_large_posterior_is_summarised_without_all_its_draws_in_memory(rng):
+    counts = Counts(rng.poisson(3, 200_000), np.arange(200_001))
+    fit = CoxProcess(counts, k.Matern32(1.0, 2000.0)).prior(200)
+    tracemalloc.start()
+    fit.total(), fit.ratio((0, 1e5), (1e5, 2e5)), fit.peak(), fit.check(), fit.plot()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < (0.2 + 0.15 * min(gpcox.cores.CORES, 8)) * fit.expected_counts().nbytes
+
+
+@pytest.mark.parametrize("season", [20, 7.3])
+def test_the_rate_is_continuous_at_cell_centres(season, rng):
+    """Centres are read from the grid, and other points are interpolated."""
+    kernel = k.Matern52(1.0, 30.0) + k.Brownian(0.1) + k.Linear(0.01)
+    data = Counts(rng.poisson(3, (2, 100)), EDGES, groups="ab")
+    fit = CoxProcess(data, kernel, season=season, grain=4).prior(5)
+    x = fit.grid.centres(0)
+    np.testing.assert_allclose(fit.rate(x, "b"), fit.rate(x + 1e-5, "b"), rtol=1e-3)

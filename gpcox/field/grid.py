@@ -53,6 +53,13 @@ class Grid:
         """The flat index of the cell that holds each point, or lies nearest to it."""
         return np.ravel_multi_index([bin_index(e, c) for e, c in zip(self.edges, x.T)], self.shape)
 
+    def centred(self, x: np.ndarray) -> np.ndarray | None:
+        """The cells whose centres these points are, or None unless all are."""
+        index = np.round(place := (x - [e[0] for e in self.edges]) / self.spacing - 0.5)
+        if (abs(place - index) > 1e-6).any() or ((index < 0) | (index >= self.shape)).any():
+            return None
+        return np.ravel_multi_index(tuple(index.T.astype(int)), self.shape)
+
     def covering(self, bounds: Sequence[Any]) -> tuple[Grid, list[np.ndarray]]:
         """This lattice cut or continued to cover `bounds`, and its centres along each axis."""
         ranges = []

@@ -28,10 +28,8 @@ def _curve(fit: Answers, ax: Any, group: Any, window: Any = None) -> tuple[Any, 
     if len(fit.grid.shape) > 1 or crowded:
         x = midpoints(fit.data.cuts[index])
         effort = _over_time(fit, fit.data.effort[None], group)
-        expected = _over_time(fit, fit.expected_counts(), group)
-        return along(ax, axis, x), expected / np.where(effort > 0, effort, np.nan) * _groups(
-            fit, group
-        )
+        effort = np.where(effort > 0, effort, np.nan) / _groups(fit, group)
+        return along(ax, axis, x), _expected(fit, group) / effort
     x = np.linspace(low, high, int(np.clip(2 * (high - low) / fit.grid.spacing[0], 300, POINTS)))
     return along(ax, axis, x), fit.rate_at(x[:, None], group)
 
@@ -49,6 +47,11 @@ def _over_time(fit: Answers, values: np.ndarray, group: Any) -> np.ndarray:
     )
     values = fit.pick(values.reshape(len(values), -1, *shape), group)
     return np.moveaxis(values, index, 1).reshape(len(values), shape[index], -1).sum(axis=2)
+
+
+def _expected(fit: Answers, group: Any, periods: slice = slice(None)) -> np.ndarray:
+    expected = fit.expected()
+    return fit.collect(lambda chunk: _over_time(fit, expected(chunk), group)[:, periods])
 
 
 def _data(fit: Answers, ax: Any, style: str | None, smooth: int | None, group: Any) -> None:
@@ -205,7 +208,7 @@ def forecast(fit: Answers, future: Forecast, ax: Any = None, *, group: Any = Non
     seen = _over_time(fit, fit.data.observed[None], group)[0] > 0
     counts = _over_time(fit, np.nan_to_num(fit.data.counts)[None], group)[0]
     ax.plot(x, np.where(seen, counts, np.nan)[past], ".", color=INK, ms=4, label="data")
-    bands(ax, x, _over_time(fit, fit.expected_counts(), group)[:, past], [0.9], name="expected")
+    bands(ax, x, _expected(fit, group, past), [0.9], name="expected")
     shown = along(ax, axis, np.repeat(future.bins.cuts[index], 2)[1:-1])
     bands(
         ax,

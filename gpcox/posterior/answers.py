@@ -12,7 +12,7 @@ from gpcox.observations.counts import Counts, future_bins
 from gpcox.observations.events import Events
 from gpcox.observations.windows import Window, mesh, midpoints
 from gpcox.posterior.estimate import Estimate
-from gpcox.posterior.fit import Covariates, Fit
+from gpcox.posterior.fit import Covariates, Fit, Sampler
 from gpcox.posterior.tables import places
 
 
@@ -55,12 +55,15 @@ class Answers(Fit):
         effort = self.data.effort.reshape(self.field.shape[0], -1).sum(axis=1, keepdims=True)
         return effort / effort.sum() if self.data.weighted else 1.0
 
+    def rates_at(self, x: np.ndarray, group: Any = None, covariates: Covariates = None) -> Sampler:
+        log_rates, shares = self.log_rates(x, covariates), self._shares()
+        return lambda chunk: self.pick(np.exp(log_rates(chunk)), group, shares)
+
     def rate_at(
         self, x: np.ndarray, group: Any = None, covariates: Covariates = None
     ) -> np.ndarray:
         """`rate` at (n, d) model coordinates."""
-        log_rate = self.log_rate(x, covariates)
-        return self.pick(np.exp(log_rate, out=log_rate), group, self._shares())
+        return self.collect(self.rates_at(x, group, covariates), len(x))
 
     def rate(self, points: Any, group: Any = None, covariates: Covariates = None) -> np.ndarray:
         """Draws (draws, n) of the rate at any points, inside the window or not."""
@@ -103,7 +106,7 @@ class Answers(Fit):
             raise ValueError(
                 f"There is no component {name!r}. Choose from {list(self.components)}."
             )
-        values = self.log_rate(x, only=name)
+        values = self.collect(self.log_rates(x, only=name), len(x))
         if group is None and (values != values[:, :1]).any():
             raise ValueError(f"{name!r} differs by group. Choose one of {self.data.groups}.")
         return self.pick(values[:, :1] if group is None else values, group)
@@ -157,11 +160,9 @@ class Answers(Fit):
         """The expected totals (draws, groups) in a window, and the effort (groups,) there."""
         data = self.data
         if window is None and covariates:
-            expected, effort = (
-                a * data.observed for a in self.predict(data, self._own(covariates))
-            )
+            expected, effort = self.predict(data, self._own(covariates))
         elif window is None:
-            expected, effort = self.expected_counts() * data.observed, data.effort * data.observed
+            expected, effort = self.expected(), data.effort
         else:
             region = self.region(window)
             if data.weighted or self._own(None).keys() - set(covariates or ()):
@@ -176,10 +177,14 @@ class Answers(Fit):
                 bins = Counts.blank(data, list(np.array(region.bounds)), region)
                 bins = bins.replace(exposure=bins.exposure * data.exposure.max())
             expected, effort = self.predict(bins, covariates)
-        groups = self.field.shape[0]
+        groups, seen = self.field.shape[0], data.observed if window is None else True
         if not effort.any():
             raise ValueError(f"The window {window!r:.80} lies wholly outside the study region.")
-        return expected.reshape(self.draws, groups, -1).sum(2), effort.reshape(groups, -1).sum(1)
+
+        def add(values: np.ndarray) -> np.ndarray:
+            return (values * seen).reshape(len(values), groups, -1).sum(axis=2)
+
+        return self.collect(lambda chunk: add(expected(chunk))), add(effort[None])[0]
 
     def total(
         self, window: Any = None, group: Any = None, covariates: Covariates = None
@@ -210,10 +215,13 @@ class Answers(Fit):
         grid, centres = self.grid.covering(region.bounds)
         cuts = [e if i == axis else e[[0, -1]] for i, e in enumerate(grid.edges)]
         expected, effort = self.predict(Counts.blank(self.data, cuts, region))
-        rates = (expected / np.where(effort > 0, effort, np.inf)).reshape(
-            self.draws, self.field.shape[0], -1
-        )
-        times = centres[axis][self.pick(rates, group, self._shares()).argmax(axis=1)]
+        effort, shares = np.where(effort > 0, effort, np.inf), self._shares()
+
+        def highest(chunk: slice) -> np.ndarray:
+            rates = (expected(chunk) / effort).reshape(-1, self.field.shape[0], grid.shape[axis])
+            return centres[axis][self.pick(rates, group, shares).argmax(axis=1)]
+
+        times = self.collect(highest, effort.size)
         return Estimate(
             np.clip(times, *region.bounds[axis]), "peak", axis=self.data.frame.axes[axis]
         )
@@ -234,7 +242,8 @@ class Answers(Fit):
         bins = future_bins(self.data, horizon, step)
         if exposure is not None:
             bins = bins.exposed(exposure)
-        expected, where = self.predict(bins, covariates)[0], places(bins)
+        expected = self.collect(self.predict(bins, covariates)[0], bins.counts.size)
+        where = places(bins)
         counts = Estimate(self.sample_counts(expected, seed), "count", "events", where)
         return Forecast(bins, Estimate(expected, "expected count", "events", where), counts)
 
@@ -242,6 +251,8 @@ class Answers(Fit):
         self, window: Any = None, draw: int = 0, seed: int = 0, covariates: Covariates = None
     ) -> Events:
         """Events from one draw of the rate, in the data's window or another, such as the future."""
+        if not 0 <= draw < self.draws:
+            raise ValueError(f"draw={draw} is out of range. The fit has {self.draws} draws.")
         region = self.data.window if window is None else self.region(window)
         grid, _ = self.grid.covering(region.bounds)
         rng = np.random.default_rng([self.seed, 3, draw, seed])
@@ -256,7 +267,7 @@ class Answers(Fit):
             future = future_bins(self.data, float(np.diff(self.data.cuts[time])[-1]))
             later = future.exposure.reshape(len(exposure), -1)[:, future.locate(x)]
             exposure = np.where(x[:, time] > self.data.cuts[time][-1], later, exposure)
-        rate = np.exp(self.log_rate(x, covariates, draw=draw))
+        rate = np.exp(self.log_rates(x, covariates)(slice(draw, draw + 1)))
         expected = rate[0] * exposure * sides.prod(axis=1)
         if expected.sum() > 1e8:
             raise ValueError(f"{expected.sum():.3g} events are too many. Use predictive_counts().")

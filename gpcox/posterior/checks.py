@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from scipy.special import kolmogorov, xlogy
 
+from gpcox import cores
 from gpcox.field.likelihoods import NegativeBinomial, Poisson
 from gpcox.posterior.fit import Fit
 
@@ -38,16 +39,25 @@ class Checks:
 
 
 def check(fit: Fit) -> Checks:
-    seen, expected = fit.data.observed, fit.expected_counts()
-    counts, mean = fit.data.counts[seen], expected.mean(axis=0)
+    seen, expected = fit.data.observed, fit.expected()
+    counts, mean = fit.data.counts[seen], fit.average(expected)
     noise = _typical_noise(fit)
     # A mode has one draw, and a huge grid needs few.
     picks = np.linspace(0, fit.draws - 1, int(np.clip(2e7 / len(counts), 20, 1000))).astype(int)
-    likelihood, rng = fit.likelihood(2, picks), np.random.default_rng(fit.seed)
-    means = expected[picks][:, seen] + 1e-300
-    replicas, variance = likelihood.sample(rng, means), means * likelihood.excess(means)
-    dispersion = tuple(((y - means) ** 2 / variance).mean(axis=1) for y in (counts, replicas))
-    zeros = np.full(len(picks), (counts == 0).sum()), (replicas == 0).sum(axis=1)
+
+    def replicate(part: int) -> np.ndarray:
+        likelihood, rng = fit.likelihood(2, parts[part]), np.random.default_rng([fit.seed, 4, part])
+        means = expected(parts[part]).reshape(-1, seen.size).compress(seen.ravel(), 1) + 1e-300
+        replicas, variance = likelihood.sample(rng, means), means * likelihood.excess(means)
+        spreads = [((y - means) ** 2 / variance).mean(axis=1) for y in (counts, replicas)]
+        return np.array([*spreads, (replicas == 0).sum(axis=1)])
+
+    size = fit.chunks(seen.size)[0].stop
+    parts = np.split(picks, range(size, len(picks), size))
+    with cores.quiet():
+        own, replicated, empty = np.hstack(cores.each(replicate, range(len(parts))))
+    dispersion = own, replicated
+    zeros = np.full(len(picks), (counts == 0).sum()), empty.astype(int)
     p_values = {
         "overdispersion": float((dispersion[1] >= dispersion[0]).mean()),
         "underdispersion": float((dispersion[1] <= dispersion[0]).mean()),
@@ -81,7 +91,7 @@ def check(fit: Fit) -> Checks:
     residuals = np.where(seen, fit.data.counts - mean, np.nan)
     return Checks(
         dispersion, zeros, residuals, mean * noise.excess(mean), rescaled, p_values, tuple(problems)
-    )  # type: ignore[arg-type]
+    )
 
 
 def _typical_noise(fit: Fit) -> Poisson:
@@ -109,7 +119,7 @@ def _rescaled_gaps(fit: Fit) -> np.ndarray | None:
         return None
     events, edges = fit.events.spread(), fit.grid.edges[0]
     clock, gaps = events.window.elapsed(0, edges), []
-    for group, rate in enumerate(fit.bin_rates(by_cell=True).mean(axis=0)):
+    for group, rate in enumerate(fit.average(fit.rates(by_cell=True))):
         cumulative = np.r_[0, np.cumsum(rate * np.diff(clock))] * events.trials
         times = events.window.elapsed(0, events.x[events.member == group, 0])
         gaps.append(np.diff(np.interp(times, clock, cumulative), prepend=0))

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from gpcox.posterior.fit import Fit
 from gpcox.posterior.tables import places
@@ -13,22 +14,30 @@ MAX_VALUES = 20_000_000  # in each array with a value per draw and bin
 def log_likelihood(fit: Fit, expected: np.ndarray) -> np.ndarray:
     """(draws, observed bins), given their expected counts."""
     data, seen = fit.data, fit.data.observed.ravel()
-    counts, eta = data.counts.ravel()[seen], np.log(expected + 1e-300)
-    values = fit.likelihood(2).log_density(counts, eta)
-    if fit.pointwise and fit.events is not None:
-        from scipy import sparse
+    counts = data.counts.ravel()[seen]
+    constant = fit.likelihood(2).constant(counts)
+    tally, rates = _tally(fit)[seen] if fit.pointwise else None, fit.rates(by_cell=True)
 
+    def sample(chunk: slice) -> np.ndarray:
+        eta = np.log(expected[chunk] + 1e-300)
+        values = fit.likelihood(2, chunk).log_ratio(counts, eta) - constant
+        if tally is None:
+            return values
         # Add the density of where each event lies within its bin, which the fit also saw.
-        events, bins = fit.events, data.counts.size // fit.field.shape[0]
-        cells = int(np.prod(fit.grid.shape))
-        member = events.member.astype(np.int64)
-        pairs = (member * bins + data.locate(events.x), member * cells + fit.grid.locate(events.x))
-        tally = sparse.csr_array(
-            (np.ones(len(events)), pairs), (len(seen), cells * fit.field.shape[0])
-        )
-        log_rate = np.log(fit.bin_rates(by_cell=True).reshape(fit.draws, -1) + 1e-300)
-        values += (tally[seen] @ log_rate.T).T - counts * (eta - np.log(data.effort.ravel()[seen]))
-    return values
+        log_rate = np.log(rates(chunk).reshape(len(eta), -1) + 1e-300)
+        return values + (tally @ log_rate.T).T - counts * (eta - np.log(data.effort.ravel()[seen]))
+
+    return fit.collect(sample, len(counts))
+
+
+def _tally(fit: Fit) -> Any:
+    """The number of events in each bin (row) and cell (column)."""
+    assert fit.events is not None
+    data, events, groups = fit.data, fit.events, fit.field.shape[0]
+    bins, cells = data.counts.size // groups, int(np.prod(fit.grid.shape))
+    member = events.member.astype(np.int64)
+    pairs = (member * bins + data.locate(events.x), member * cells + fit.grid.locate(events.x))
+    return sparse.csr_array((np.ones(len(events)), pairs), (bins * groups, cells * groups))
 
 
 def groups(fit: Fit, per_bin: bool = True) -> dict[str, Any]:
@@ -61,7 +70,10 @@ def groups(fit: Fit, per_bin: bool = True) -> dict[str, Any]:
     if fit.sample_stats:
         result["sample_stats"] = dataset(fit.sample_stats, fit.chains)
     if per_bin:
-        expected = fit.expected_counts().reshape(fit.draws, -1)[:, seen]
+        every = fit.expected()
+        expected = fit.collect(
+            lambda c: every(c).reshape(-1, len(seen)).compress(seen, 1), len(seen)
+        )
         result["posterior"].update(dataset({"expected": expected}, fit.chains, "bin"))
         for name, values in (
             ("posterior_predictive", fit.sample_counts(expected, 0)),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,8 @@ from gpcox.observations.windows import Window, mesh
 from gpcox.posterior.diagnostics import Diagnostics
 
 Covariates = Mapping[str, Any] | None
+Sampler = Callable[[Any], np.ndarray]  # some values, in a slice or a list of the draws
+CHUNK = 1_000_000  # numbers in an array of a chunk of draws
 LARGE = 10_000_000  # from this many latents in all, they are worked on in single precision
 
 
@@ -71,10 +73,29 @@ class Fit:
         units += ["trial"] * (self.events is not None and self.events.trials > 1)
         return " per ".join(["events", *units])
 
-    def chunks(self, width: int = 0) -> Iterator[slice]:
+    def chunks(self, width: int = 0) -> list[slice]:
         """The draws, a few at a time, for work that takes `width` numbers a draw."""
-        size = max(1, 1_000_000 // max(width, self.field.size, math.prod(self.field.shape)))
-        return (slice(start, start + size) for start in range(0, self.draws, size))
+        size = max(1, CHUNK // max(width, self.field.size, math.prod(self.field.shape)))
+        return [slice(start, start + size) for start in range(0, self.draws, size)]
+
+    def collect(self, sampler: Sampler, width: int = 0) -> np.ndarray:
+        """A sampler's values in every draw. Only those are kept, however large its work."""
+        first, *rest = self.chunks(width)
+        with cores.quiet():
+            head = sampler(first)
+            values = np.empty((self.draws, *head.shape[1:]), np.result_type(head, np.int64))
+            values[first] = head
+            cores.each(lambda chunk: np.copyto(values[chunk], sampler(chunk)), rest)
+        return values
+
+    def average(self, sampler: Sampler) -> np.ndarray:
+        """The mean of a sampler's values over the draws."""
+
+        def total(share: int) -> Any:
+            return sum(sampler(chunk).sum(axis=0, dtype=float) for chunk in self.chunks()[share::4])
+
+        with cores.quiet():
+            return np.divide(sum(cores.each(total, range(4))), self.draws)
 
     def parts(self, chunk: slice) -> list[tuple[Basis, np.ndarray, np.ndarray]]:
         """Each basis, with its latents and its spectrum in these draws."""
@@ -83,26 +104,25 @@ class Fit:
         spectra = [np.asarray(spectrum[chunk], kind) for spectrum in self.spectra]
         return list(zip(self.field.bases, latents, spectra))
 
-    def bin_rates(self, by_cell: bool = False) -> np.ndarray:
+    def rates(self, by_cell: bool = False) -> Sampler:
         """The mean rate in each bin: (draws, *counts.shape), or `by_cell` (draws, groups, n)."""
         shape = (self.field.shape[0], math.prod(self.grid.shape)) if by_cell else self.data.shape
         binning = Direct() if by_cell else Binning.of(self.data, self.grid)
-        rates = np.empty((self.draws, math.prod(shape)))
 
-        def fill(chunk: slice) -> None:
+        def sample(chunk: slice) -> np.ndarray:
             coefficients = [basis.coefficients(xi, a) for basis, xi, a in self.parts(chunk)]
             values = self.field.log_rate(list(self.slopes[chunk].T), coefficients, binning)[0]
-            np.exp(values.reshape(len(values), -1), out=rates[chunk])
+            return np.exp(values, dtype=float).reshape(-1, *shape)
 
-        with cores.quiet():
-            cores.each(fill, list(self.chunks()))
-        return rates.reshape(self.draws, *shape)
+        return sample
+
+    def expected(self) -> Sampler:
+        rates, effort = self.rates(), self.data.effort
+        return lambda chunk: rates(chunk) * effort
 
     def expected_counts(self) -> np.ndarray:
         """The expected count in each bin, observed or not: (draws, *counts.shape)."""
-        expected = self.bin_rates()
-        expected *= self.data.effort
-        return expected
+        return self.collect(self.expected(), self.data.counts.size)
 
     def likelihood(self, ndim: int, draws: Any = slice(None)) -> Poisson:
         """The likelihood, ready for arrays of `ndim` axes with the draws on the first."""
@@ -118,29 +138,37 @@ class Fit:
         """Counts simulated from each draw: (draws, *counts.shape)."""
         return self.sample_counts(self.expected_counts(), seed)
 
-    def log_rate(
-        self, x: np.ndarray, covariates: Covariates = None, only: str = "", draw: int | None = None
-    ) -> np.ndarray:
-        """(draws, groups, n) at model coordinates (n, d). Or `only` one component, or one draw."""
-        if draw is not None and not 0 <= draw < self.draws:
-            raise ValueError(f"draw={draw} is out of range. The fit has {self.draws} draws.")
+    def log_rates(self, x: np.ndarray, covariates: Covariates = None, only: str = "") -> Sampler:
+        """(draws, groups, n) at model coordinates (n, d), of all components or `only` one."""
         known = [effect.name for effect in self.field.effects[1:]]
         if unknown := set(covariates or ()) - set(known):
             raise ValueError(f"There is no covariate {unknown.pop()!r}. The model has {known}.")
-        slopes = self.slopes if draw is None else self.slopes[[draw]]
-        result = np.zeros((len(slopes), self.field.shape[0], len(x)))
-        for effect, slope in zip(self.field.effects, slopes.T):
-            if only in ("", effect.name) and len(x):
-                result += slope[:, None, None] * self._covariate(effect, x, covariates or {})
+        columns = {
+            index: self._covariate(effect, x, covariates or {})
+            for index, effect in enumerate(self.field.effects)
+            if only in ("", effect.name) and len(x)
+        }
         clock = np.column_stack([axis.clock(c) for axis, c in zip(self.data.frame.axes, x.T)])
-        chunks = self.chunks(len(x)) if draw is None else [slice(draw, draw + 1)]
-        for chunk in chunks if len(x) else ():
-            rows = result[chunk] if draw is None else result
+        cells = self.grid.centred(x)
+
+        def sample(chunk: slice) -> np.ndarray:
+            slopes = self.slopes[chunk]
+            result = np.zeros((len(slopes), self.field.shape[0], len(x)))
+            for index, values in columns.items():
+                result += slopes[:, index, None, None] * values
             for index, (basis, latents, spectrum) in enumerate(self.parts(chunk)):
-                if only in ("", self.terms[index]):
-                    seeds = [(self.seed, index, i) for i in range(self.draws)[chunk]]
-                    rows += basis.at(latents, spectrum, x, clock, seeds)
-        return result
+                if only not in ("", self.terms[index]) or not len(x):
+                    continue
+                if cells is None:
+                    seeds = [(self.seed, index, i) for i in np.arange(self.draws)[chunk]]
+                    result += basis.at(latents, spectrum, x, clock, seeds)
+                else:
+                    values = basis.cells(basis.coefficients(latents, spectrum))
+                    values = np.broadcast_to(values, (*values.shape[:2], *self.grid.shape))
+                    result += values.reshape(*values.shape[:2], -1).take(cells, axis=2)
+            return result
+
+        return sample
 
     def _covariate(self, effect: Any, x: np.ndarray, given: Mapping[str, Any]) -> np.ndarray:
         if effect.name == "intercept":
@@ -161,26 +189,31 @@ class Fit:
             )
         return effect.values[:, (self.data if effect.on_bins else self.grid).locate(x)]
 
-    def predict(self, bins: Counts, covariates: Covariates = None) -> tuple[np.ndarray, np.ndarray]:
+    def predict(self, bins: Counts, covariates: Covariates = None) -> tuple[Sampler, np.ndarray]:
         """Expected counts (draws, *bins.shape) in any bins, and the effort in each."""
         low = np.maximum([cuts[0] for cuts in bins.cuts], np.array(bins.window.bounds)[:, 0])
         high = np.minimum([cuts[-1] for cuts in bins.cuts], np.array(bins.window.bounds)[:, 1])
         grid, centres = self.grid.covering(list(zip(low, np.maximum(low, high))))
         overlap = bins.window.overlap(bins.cuts, grid.edges, bins.regions)
-        used = np.unique(overlap.indices)
-        overlap, x = overlap[:, used], mesh(centres)[used]
-        groups = self.field.shape[0]
-        given, lift = dict(covariates or {}), np.zeros((self.draws, *bins.shape))
+        used = np.flatnonzero(np.bincount(overlap.indices))
+        overlap, given, lifts = overlap[:, used], dict(covariates or {}), []
         for effect, slope in zip(self.field.effects, self.slopes.T):
             if effect.name in given and not covariate_values.is_field(given[effect.name]):
                 values = covariate_values.per_bin(effect.name, given[effect.name], bins, True)
-                lift += np.multiply.outer(slope, values - effect.centre)
+                lifts.append((slope, np.broadcast_to(values - effect.centre, bins.shape)))
                 given[effect.name] = effect.centre
-        expected = np.zeros((self.draws * groups, overlap.shape[0]))
-        step = max(1, 20_000_000 // len(expected))
-        for first in range(0, len(x), step):
-            rate = np.exp(self.log_rate(x[first : first + step], given)).reshape(len(expected), -1)
-            expected += (overlap[:, first : first + step] @ rate.T).T
-        factor = bins.exposure * bins.live
-        effort = overlap.sum(axis=1).reshape(bins.bin_shape) * factor
-        return expected.reshape(lift.shape) * np.exp(lift) * factor, effort
+        log_rates, factor = self.log_rates(mesh(centres)[used], given), bins.exposure * bins.live
+        step = max(1, CHUNK // max(len(used) * self.field.shape[0], 1))
+
+        def piece(chunk: np.ndarray) -> np.ndarray:
+            rate = np.exp(log_rates(chunk))
+            expected = (overlap @ rate.reshape(math.prod(rate.shape[:2]), -1).T).T
+            lift = sum(np.multiply.outer(slope[chunk], values) for slope, values in lifts)
+            return expected.reshape(-1, *bins.shape) * np.exp(lift) * factor
+
+        def sample(chunk: slice) -> np.ndarray:
+            """In smaller pieces if the bins cover many more cells than the fit had."""
+            rows = np.arange(self.draws)[chunk]
+            return np.concatenate([piece(rows[i : i + step]) for i in range(0, len(rows), step)])
+
+        return sample, overlap.sum(axis=1).reshape(bins.bin_shape) * factor

@@ -9,6 +9,8 @@ from gpcox.observations.windows import midpoints
 from gpcox.posterior.estimate import Estimate, quantiles
 from gpcox.posterior.fit import Fit
 
+BLOCK = 40_000_000  # draws times bins that are held at once
+
 
 def places(bins: Counts) -> dict[str, Any]:
     """Flat columns that say where each bin is: its centre in space, its start and end in time."""
@@ -31,9 +33,15 @@ def places(bins: Counts) -> dict[str, Any]:
 
 
 def _columns(fit: Fit, level: float) -> dict[str, np.ndarray]:
-    rates = fit.bin_rates()
-    low, high = Estimate(rates, "rate").interval(level)
-    mean = rates.mean(axis=0)
+    rates, size = fit.rates(), fit.data.counts.size
+
+    def summarise(bins: slice) -> np.ndarray:
+        block = fit.collect(lambda chunk: rates(chunk).reshape(-1, size)[:, bins], size)
+        return np.array([block.mean(axis=0), *Estimate(block, "rate").interval(level)])
+
+    step = max(1, BLOCK // fit.draws)
+    blocks = [summarise(slice(first, first + step)) for first in range(0, size, step)]
+    mean, low, high = np.hstack(blocks).reshape(3, *fit.data.shape)
     band = {"rate": mean, "rate_low": low, "rate_high": high}
     return {"observed": fit.data.counts, "expected": mean * fit.data.effort} | {
         name: np.where(fit.data.volume > 0, values, np.nan) for name, values in band.items()
