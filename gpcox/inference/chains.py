@@ -192,16 +192,22 @@ def sample(
             report(f"exact draw {len(kept) * count}")
         trace = np.stack([entry[0][:count] for entry in kept], axis=1)
         facts, precise = _precision(trace, free, draws)
+        sluggish = facts["parameter_ess"] < PARAMETER_TARGET * draws / 2
         if (
             nuts
             or precise
             or 2 * chains.gradients * chains.cost > BUDGET
-            or thin * length * count > 6 * max(draws, 512)
+            or thin * length * count > (12 if sluggish else 6) * max(draws, 512)
         ):
             break
-        chains.retune(np.mean([entry[-1]["acceptance_rate"] for entry in kept[length // 2 :]]), 0.7)
+        rates = np.mean([entry[-1]["acceptance_rate"] for entry in kept[length // 2 :]], axis=0)
+        # A chain that sticks in the neck of a funnel needs shorter steps, and not more of them.
+        sticking = rates.min() < rates.mean() / 2 and chains.target < 0.95
+        if sticking:
+            chains.target = 1 - (1 - chains.target) / 3
+        chains.retune(rates.mean(), 0.7)
         chains.rewhiten(trace[..., :free])
-        if facts["parameter_ess"] < PARAMETER_TARGET * draws / 2:
+        if sluggish and not sticking:
             chains.length *= 2  # along a slow direction, that gains four times
         if 2 * length * count * size < 2e7:
             length *= 2
