@@ -121,8 +121,12 @@ class Model(Module):
         return _slots(self.likelihood)
 
     @property
+    def linear(self) -> bool:
+        return isinstance(self.binning, Direct)
+
+    @property
     def gaussian_suffices(self) -> bool:
-        plain = type(self.likelihood) is Poisson and isinstance(self.binning, Direct)
+        plain = type(self.likelihood) is Poisson and self.linear
         return plain and all(effect.normal for effect in self.field.effects)
 
     def tolerates_float32(self, information: Array, weights: Array) -> bool:
@@ -227,7 +231,7 @@ class Model(Module):
 
     def grams(self, weights: Array, modes: Array) -> list[tuple[Array, Array]]:
         last, weights = self._largest(weights)
-        if last is None or not isinstance(self.binning, Direct):
+        if last is None or not self.linear:
             return []
         copies, places = np.divmod(modes - (self.size - last.size), math.prod(last.shape))
         return [

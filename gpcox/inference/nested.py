@@ -48,6 +48,8 @@ def approximate(
     starts: list[Any] = [0.0] * (count + len(t) + 1)
     walker, near, updates = _Walker(len(t)), False, 0
     slack = 60.0  # on the solves' tolerance, while the hyperparameters have far to go
+    # What a loose solve leaves in the latents is hard to take out again round a bend.
+    accuracy = 1e-3 if problem.linear else 1e-7
     for iteration in range(limit):
         if near and state.far:
             state.arrive()
@@ -55,7 +57,7 @@ def approximate(
             state.refactorise()
         local, t, before = state.local, state.t, len(state.solves)
         sharpness = np.sqrt(1 + local.amplitude**2 * state.preconditioner.gain)
-        rows = [(-local.gradient, 0.0, 0.0, (1e-5, 1e-3))]
+        rows = [(-local.gradient, 0.0, 0.0, (1e-5, accuracy))]
         if near:  # until the mean is near, these would be wasted
             pulls = _Pulls.of(state)
             # An unfinished solve biases the trace, whose own noise is only the root of its size.
@@ -68,7 +70,7 @@ def approximate(
         newton, *solved = state.solve(rows)
         stretch = state.stretch() ** 2
         diagonal = state.preconditioner.diagonal * stretch
-        state.informed = float(abs((1 - diagonal).sum()))
+        state.informed = min(_determined(problem, diagonal), problem.bins)
         field_change = math.sqrt(max(-local.gradient @ newton.x, 0) / (1 + state.informed))
         # A Newton step is as good as exact if it barely changes the log rate.
         seen = np.minimum(local.weights, 1)
@@ -100,15 +102,17 @@ def approximate(
     return state
 
 
+def _determined(problem: Problem, variances: Array) -> float:
+    """The number of latents that the data fix. Wide bins make some rough variances exceed 1."""
+    return float(abs((1 - (variances if problem.linear else np.minimum(variances, 1))).sum()))
+
+
 def _update(
     state: Gaussian, local: Local, pulls: _Pulls, stretch: Array, probes: Any, solved: Any
 ) -> Array:
     """Refresh the variances and the Gaussian of `t`. Return the objective's gradient in `t`."""
     residuals, responses, lift = solved[: len(probes)], solved[len(probes) : -1], solved[-1].x
     problem, slopes, diagonal = state.problem, pulls.slopes, state.preconditioner.diagonal * stretch
-    # The latents' variances: the preconditioner's diagonal, corrected by how far its solves erred.
-    errors = [sign * (r.x - r.guess) for (sign, _), r in zip(probes, residuals)]
-    variances = state.preconditioner.own_diagonal() * stretch + np.mean(errors, axis=0)
     fresh = np.mean([r.eta**2 for r in residuals], axis=0, dtype=float)
     # Large variances feed back on themselves, and need damping.
     state.variance = fresh if fresh.max() < 0.5 else (state.variance + np.minimum(fresh, 9)) / 2
@@ -121,7 +125,7 @@ def _update(
     prior = np.maximum(abs(above - 2 * here + below) / 0.05**2, 0.2) * np.eye(len(steps))
     values, vectors = np.linalg.eigh(curvature + curvature.T + prior)
     state.covariance = vectors / np.maximum(abs(values), 0.2) @ vectors.T
-    share = np.maximum(1 - diagonal, 0) / max(state.informed, 1e-9)
+    share = np.maximum(1 - diagonal, 0) / max(_determined(problem, diagonal), 1e-9)
     state.reach = np.sqrt(np.diag(state.covariance) * (slopes**2 @ share))
     state.leverage = pulls.noise_slopes @ local.weights / (local.weights.sum() + 1e-300)
     # A wider field raises the mean rate, so the mean must fall as the variance grows.
@@ -130,7 +134,26 @@ def _update(
     foreseen = (2 * pulls.latent + np.outer(state.leverage, state.mean)) / information
     state.drift = np.sqrt(information) * (2 * moved - foreseen - growth[:, None] * lift)
     own = average(problem.hyper_gradient, state.local.eta, state.variance, state.t)
-    return own - slopes @ (state.mean**2 + variances - 1)
+    return own - slopes @ state.mean**2 - _trace(state, slopes, stretch, probes, residuals)
+
+
+def _trace(state: Gaussian, slopes: Array, stretch: Array, probes: Any, residuals: Any) -> Array:
+    """The slopes times the latents' variances less 1, by the steadier of two unbiased estimates.
+
+    One corrects the prior's variances. The other corrects the preconditioner's, and is far the
+    better unless that is poor, as it is for a few regions with huge counts.
+    """
+    known = slopes @ (state.preconditioner.own_diagonal() * stretch - 1)
+    plain, guided = np.swapaxes(
+        [
+            (slopes @ (sign * r.x - 1), known + slopes @ (sign * (r.x - r.guess)))
+            for (sign, _), r in zip(probes, residuals)
+        ],
+        0,
+        1,
+    )
+    steadier = plain.var(axis=0).sum() < guided.var(axis=0).sum() and not state.problem.linear
+    return (plain if steadier else guided).mean(axis=0)
 
 
 class _Walker:

@@ -32,6 +32,10 @@ class Problem(Protocol):
         """The hyperparameters of the likelihood."""
 
     @property
+    def linear(self) -> bool:
+        """Whether `eta` is linear in the coefficients."""
+
+    @property
     def gaussian_suffices(self) -> bool:
         """False if the model has parts that the Gaussian approximation leaves out."""
 
