@@ -106,7 +106,8 @@ def scaling():
     ax.loglog(cells, np.divide(cells, 5e4), ":", color="grey", label="in proportion to the bins")
     ax.set(xlabel="bins", ylabel="seconds for 100 draws, imports included")
     ax.set_xticks(cells, [f"{n:,}" for n in cells])
-    ax.set_xticks([], minor=True)
+    ax.set_yticks([1, 3, 10, 30, 100])
+    ax.minorticks_off()
     ax.yaxis.set_major_formatter("{x:g}")
     ax.legend(frameon=False)
     if args.figure:

@@ -97,13 +97,18 @@ class Specification:
 
     def _narrowest(self, axis: int) -> float:
         """The width that uneven bins need resolved. Those with few events can share a cell."""
-        widths = np.diff(self.data.cuts[axis])
-        place = axis - len(self.data.cuts)
-        counts = (
-            np.moveaxis(np.nan_to_num(self.data.counts), place, 0).reshape(len(widths), -1).sum(1)
+        data, widths = self.data, np.diff(self.data.cuts[axis])
+        counts, effort = (
+            np.moveaxis(np.where(data.observed, a, 0), axis - len(data.cuts), 0)
+            .reshape(len(widths), -1)
+            .sum(1)
+            for a in (data.counts, data.effort)
         )
         order = np.argsort(widths)
-        telling = (np.cumsum(counts[order]) > 20) & (np.arange(len(order)) > 0)
+        telling = np.cumsum(counts[order]) > 20
+        # So can a lone sliver, unless its rate stands out from its neighbours'.
+        rates = ((counts + 1) / (effort + 1e-300))[max(order[0] - 1, 0) : order[0] + 2]
+        telling[0] &= rates.max() > 1.5 * rates.min()
         return float(widths[order][telling].min(initial=np.median(widths)))
 
     def crowded(self, grid: Grid) -> bool:

@@ -11,7 +11,7 @@ from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
 from scipy.special import ndtri
 
 from gpcox.arrays import Array
-from gpcox.inference import devices
+from gpcox.inference import devices, shear
 from gpcox.inference.gaussian import Gaussian
 from gpcox.inference.problem import Draws, Report
 from gpcox.inference.table import Table
@@ -32,21 +32,28 @@ class Chains:
 
     def __init__(self, fit: Gaussian, count: int, rng: np.random.Generator, nuts: bool) -> None:
         self.problem, self.count, self.rng, self.nuts = fit.problem, count, rng, nuts
-        self.whitening = Whitening.of(fit)
         self.cost = fit.cost
         self.size, self.length, self.most, self.gradients = 0.4, 2.0, 1024, 0
         candidates = np.flatnonzero(fit.local.weights > 0)
         watched = rng.choice(candidates if len(candidates) else [0], 48).astype(np.int32)
         u = 0.7 * rng.standard_normal((count, len(fit.t)))
-        z = self.whitening.whiten(fit.residuals(rng, count))
+        residuals = fit.residuals(rng, count)
+        self.whitening: Any
+        if not nuts and shear.helps(fit, residuals):
+            self.whitening, self._table, fit.single = shear.Shear.of(fit), None, False
+            self.cost += self.whitening.cost
+            z = rng.standard_normal(residuals.shape)
+        else:
+            self.whitening, self._table = Whitening.of(fit), None if nuts else Table.of(fit)
+            z = self.whitening.whiten(residuals)
         spectra = tuple(np.zeros((count, *np.shape(s))) for s in fit.problem.spectra(fit.t))
         self.state = State((u, z), u[:, :0], (u, z), Point(u, z, spectra), np.zeros((count, 48)))
         # A wide posterior has tails that need far shorter steps than its bulk does.
         self.target = 0.85 if nuts else 0.75
         if fit.reach.max(initial=0) > 0.25:
             self.target = 0.95 if self.problem.size < 4000 else 0.88
-        self._fit, self._watched, self._table = fit, watched, None if nuts else Table.of(fit)
-        self._share(nuts or fit.compiled)
+        self._fit, self._watched = fit, watched
+        self._share(self._table is None or fit.compiled)
         self._evaluate(u, z)
 
     def _share(self, compiled: bool) -> None:

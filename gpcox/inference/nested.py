@@ -48,8 +48,6 @@ def approximate(
     starts: list[Any] = [0.0] * (count + len(t) + 1)
     walker, near, updates = _Walker(len(t)), False, 0
     slack = 60.0  # on the solves' tolerance, while the hyperparameters have far to go
-    # What a loose solve leaves in the latents is hard to take out again round a bend.
-    accuracy = 1e-3 if problem.linear else 1e-7
     for iteration in range(limit):
         if near and state.far:
             state.arrive()
@@ -57,6 +55,8 @@ def approximate(
             state.refactorise()
         local, t, before = state.local, state.t, len(state.solves)
         sharpness = np.sqrt(1 + local.amplitude**2 * state.preconditioner.gain)
+        # What a loose solve leaves in the latents is hard to take out again round a sharp bend.
+        accuracy = 1e-3 if problem.linear else 1e-3 / max(local.weights.max() / 10, 1)
         rows = [(-local.gradient, 0.0, 0.0, (1e-5, accuracy))]
         if near:  # until the mean is near, these would be wasted
             pulls = _Pulls.of(state)

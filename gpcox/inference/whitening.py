@@ -24,6 +24,17 @@ class Point(NamedTuple):
     spectra: tuple[Array, ...]
 
 
+def differentiate(evaluate: Any, problem: Problem, u: Array, z: Array) -> Any:
+    """What `evaluate` gives, and the gradient of its excess by JAX."""
+
+    def total(position: Any) -> Any:
+        values = evaluate(problem, *position)
+        return values[0].sum(), values
+
+    gradient, values = jax.grad(total, has_aux=True)((u, z))
+    return *values, gradient
+
+
 class _Parts(NamedTuple):
     latents: Array
     free: Array
@@ -105,16 +116,10 @@ class Whitening(NamedTuple):
 
     def with_force(self, problem: Problem, u: Array, z: Array, table: Table | None) -> Any:
         """As `evaluate`, and the excess's gradient: by the `table`'s slopes, or else by JAX."""
-        if table is not None:
-            *values, path = self._evaluate(problem, u, z, None)
-            return *values, self._back(problem, table, (u, z), *path)
-
-        def total(position: Any) -> Any:
-            values = self.evaluate(problem, *position)
-            return values[0].sum(), values
-
-        gradient, values = jax.grad(total, has_aux=True)((u, z))
-        return *values, gradient
+        if table is None:
+            return differentiate(self.evaluate, problem, u, z)
+        *values, path = self._evaluate(problem, u, z, None)
+        return *values, self._back(problem, table, (u, z), *path)
 
     def force(self, problem: Problem, u: Array, z: Array, table: Table | None) -> Any:
         """The gradient alone, with the amplitudes too from the `table` if there is one."""

@@ -1,0 +1,87 @@
+"""Few regions with large counts, where the posterior is a thin, curved sheet."""
+
+import jax
+import numpy as np
+import numpyro.distributions as dist
+import pytest
+import shapely
+import simulate
+from scipy.spatial import KDTree
+
+import gpcox
+from gpcox import kernels as k
+from gpcox.inference import nested, shear
+
+
+def regions(count, typical, seed=0):
+    """Cases by region, from a risk of scale 0.5 and length scale 8."""
+    rng = np.random.default_rng(seed)
+    towns = rng.uniform(0, 64, (count, 2))
+    cells = shapely.get_parts(shapely.voronoi_polygons(shapely.multipoints(towns), ordered=True))
+    owner = KDTree(towns).query(np.indices((128, 128)).reshape(2, -1).T / 2 + 0.25)[1]
+    risk = np.exp(simulate.field((128, 128), 16, rng) / 2).ravel()
+    people = typical * np.exp(rng.normal(size=count))
+    cases = rng.poisson(people * np.bincount(owner, risk) / np.bincount(owner))
+    shapes = shapely.intersection(cells, shapely.box(0, 0, 64, 64))
+    return gpcox.Counts.in_regions(cases, shapes, exposure=people)
+
+
+def test_huge_counts_converge_on_the_truth():
+    data = regions(60, 50_000)
+    fit = gpcox.CoxProcess(data).fit(draws=400)
+    assert fit.diagnostics.ok
+    for name, truth in (("scale", 0.5), ("lengthscale", 8)):
+        low, high = np.quantile(fit.parameters[name], [0.002, 0.998])
+        assert low < truth < high < 4 * low
+    # The prior hardly matters, so each expected count has the gamma posterior of a lone count.
+    scores = (fit.expected_counts() - data.counts) / np.sqrt(data.counts)
+    assert abs(scores.mean(axis=0)).max() < 0.25
+    assert scores.std() == pytest.approx(1, abs=0.04)
+
+
+def test_sheared_chains_agree_with_straight_ones(monkeypatch):
+    kernel = k.Matern32(dist.LogNormal(-0.5, 0.3), dist.LogNormal(2, 0.3))
+    model, points = gpcox.CoxProcess(regions(12, 150), kernel), np.arange(4, 60).reshape(2, -1).T
+    samples = []
+    for choice in (True, False):
+        monkeypatch.setattr(shear, "helps", lambda *_, choice=choice: choice)
+        fit = model.fit(draws=3000)
+        samples.append(np.c_[np.log(fit.rate(points)), *fit.parameters.values()])
+    ours, plain = samples
+    assert (abs(ours.mean(axis=0) - plain.mean(axis=0)) < 0.13 * plain.std(axis=0)).all()
+    np.testing.assert_allclose(ours.std(axis=0), plain.std(axis=0), rtol=0.1)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"kernel": k.Matern12()},
+        {"kernel": k.SquaredExponential(1.0, 60.0), "intercept": 7.0},  # more bins than free modes
+        {"kernel": k.Matern32() + k.Linear(), "intercept": dist.Uniform(4.0, 9.0)},
+    ],
+)
+def test_the_shear_knows_its_jacobian(options, x64, rng):
+    counts = rng.poisson(5000 * np.exp(np.sin(np.arange(12) / 3))).astype(float)
+    counts[4] = np.nan
+    model = gpcox.CoxProcess(gpcox.Counts(counts, np.arange(13) * 4), grain=4, **options)
+    fit = nested.approximate(model._layout.model, model._start, rng, 50, lambda text: None)
+    problem, coordinates = fit.problem, jax.device_put(shear.Shear.of(fit))
+
+    @jax.jit
+    def terms(u, z):
+        jacobian = jax.jacfwd(lambda z: coordinates.evaluate(problem, u, z)[1].latents)(z)
+        excess, point, eta = coordinates.evaluate(problem, u, z)
+        posterior = problem.energy(eta, point.t) - problem.log_prior(point.t)
+        posterior -= problem.constrain(problem.amplitude(point.t, point.spectra) * point.latents)[1]
+        posterior += (point.latents @ point.latents - u @ u - z @ z) / 2
+        return posterior - excess, jacobian
+
+    for side in (-2.0, 1.5):
+        volume, jacobian = terms(np.full(len(fit.t), side), rng.normal(size=problem.size))
+        assert volume == pytest.approx(np.linalg.slogdet(jacobian)[1], abs=0.01)
+
+
+def test_a_narrow_bin_with_a_rate_of_its_own_gets_a_cell():
+    deaths, ages = np.array([3100, 900, 2500, 9000, 41_000]), [0, 1, 5, 15, 25, 45]
+    fit = gpcox.CoxProcess(gpcox.Counts(deaths, ages)).fit(draws=200)
+    np.testing.assert_allclose(fit.expected_counts().mean(axis=0), deaths, rtol=0.02)
