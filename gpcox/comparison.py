@@ -17,8 +17,7 @@ def _predict(model: CoxProcess, hidden: np.ndarray, options: Any) -> tuple[Any, 
     data = model.data
     training = data.replace(counts=np.where(hidden, np.nan, data.counts))
     fit = model.with_data(training).fit(**{"progress": False, **options})
-    every = fit.expected()
-    expected = fit.collect(lambda chunk: every(chunk)[:, hidden])
+    expected = fit.collect(fit.expected(hidden))
     density = fit.likelihood(2).log_density(
         np.nan_to_num(data.counts[hidden]), np.log(expected + 1e-300)
     )

@@ -144,16 +144,11 @@ def _trace(state: Gaussian, slopes: Array, stretch: Array, probes: Any, residual
     better unless that is poor, as it is for a few regions with huge counts.
     """
     known = slopes @ (state.preconditioner.own_diagonal() * stretch - 1)
-    plain, guided = np.swapaxes(
-        [
-            (slopes @ (sign * r.x - 1), known + slopes @ (sign * (r.x - r.guess)))
-            for (sign, _), r in zip(probes, residuals)
-        ],
-        0,
-        1,
-    )
-    steadier = plain.var(axis=0).sum() < guided.var(axis=0).sum() and not state.problem.linear
-    return (plain if steadier else guided).mean(axis=0)
+    pairs = [(sign, r) for (sign, _), r in zip(probes, residuals)]
+    estimates = [np.array([known + slopes @ (sign * (r.x - r.guess)) for sign, r in pairs])]
+    if not state.problem.linear:
+        estimates.append(np.array([slopes @ (sign * r.x - 1) for sign, r in pairs]))
+    return min(estimates, key=lambda values: values.var(axis=0).sum()).mean(axis=0)
 
 
 class _Walker:

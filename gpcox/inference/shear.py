@@ -59,7 +59,7 @@ class Shear(NamedTuple):
         rows = problem.pull(local.tangent, units)
         surprise = problem.score(local.eta, fit.t)[bins] / sharpness
         leaders, classes = _classify(fit)
-        parts = ((rows * scale)[:, classes == i] for i in range(len(leaders)))
+        parts = (rows[:, classes == i] * scale[classes == i] for i in range(len(leaders)))
         return cls(
             *(fit.t, np.linalg.cholesky(fit.covariance), bins, sharpness),
             *(sharpness * local.eta[bins] + surprise, rows @ (scale * fit.mean) + surprise),

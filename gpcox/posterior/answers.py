@@ -12,7 +12,7 @@ from gpcox.observations.counts import Counts, future_bins
 from gpcox.observations.events import Events
 from gpcox.observations.windows import Window, mesh, midpoints
 from gpcox.posterior.estimate import Estimate
-from gpcox.posterior.fit import Covariates, Fit, Sampler
+from gpcox.posterior.fit import Covariates, Fit
 from gpcox.posterior.tables import places
 
 
@@ -55,15 +55,12 @@ class Answers(Fit):
         effort = self.data.effort.reshape(self.field.shape[0], -1).sum(axis=1, keepdims=True)
         return effort / effort.sum() if self.data.weighted else 1.0
 
-    def rates_at(self, x: np.ndarray, group: Any = None, covariates: Covariates = None) -> Sampler:
-        log_rates, shares = self.log_rates(x, covariates), self._shares()
-        return lambda chunk: self.pick(np.exp(log_rates(chunk)), group, shares)
-
     def rate_at(
         self, x: np.ndarray, group: Any = None, covariates: Covariates = None
     ) -> np.ndarray:
         """`rate` at (n, d) model coordinates."""
-        return self.collect(self.rates_at(x, group, covariates), len(x))
+        log_rates, shares = self.log_rates(x, covariates), self._shares()
+        return self.collect(lambda c: self.pick(np.exp(log_rates(c)), group, shares), len(x))
 
     def rate(self, points: Any, group: Any = None, covariates: Covariates = None) -> np.ndarray:
         """Draws (draws, n) of the rate at any points, inside the window or not."""

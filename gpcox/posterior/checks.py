@@ -39,15 +39,15 @@ class Checks:
 
 
 def check(fit: Fit) -> Checks:
-    seen, expected = fit.data.observed, fit.expected()
-    counts, mean = fit.data.counts[seen], fit.average(expected)
-    noise = _typical_noise(fit)
+    seen, noise = fit.data.observed, _typical_noise(fit)
+    counts, expected = fit.data.counts[seen], fit.expected(seen)
+    mean = fit.average(fit.expected())
     # A mode has one draw, and a huge grid needs few.
     picks = np.linspace(0, fit.draws - 1, int(np.clip(2e7 / len(counts), 20, 1000))).astype(int)
 
     def replicate(part: int) -> np.ndarray:
         likelihood, rng = fit.likelihood(2, parts[part]), np.random.default_rng([fit.seed, 4, part])
-        means = expected(parts[part]).reshape(-1, seen.size).compress(seen.ravel(), 1) + 1e-300
+        means = expected(parts[part]) + 1e-300
         replicas, variance = likelihood.sample(rng, means), means * likelihood.excess(means)
         spreads = [((y - means) ** 2 / variance).mean(axis=1) for y in (counts, replicas)]
         return np.array([*spreads, (replicas == 0).sum(axis=1)])

@@ -14,7 +14,7 @@ MAX_VALUES = 20_000_000  # in each array with a value per draw and bin
 def log_likelihood(fit: Fit, expected: np.ndarray) -> np.ndarray:
     """(draws, observed bins), given their expected counts."""
     data, seen = fit.data, fit.data.observed.ravel()
-    counts = data.counts.ravel()[seen]
+    counts, log_effort = data.counts.ravel()[seen], np.log(data.effort.ravel()[seen])
     constant = fit.likelihood(2).constant(counts)
     tally, rates = _tally(fit)[seen] if fit.pointwise else None, fit.rates(by_cell=True)
 
@@ -25,7 +25,7 @@ def log_likelihood(fit: Fit, expected: np.ndarray) -> np.ndarray:
             return values
         # Add the density of where each event lies within its bin, which the fit also saw.
         log_rate = np.log(rates(chunk).reshape(len(eta), -1) + 1e-300)
-        return values + (tally @ log_rate.T).T - counts * (eta - np.log(data.effort.ravel()[seen]))
+        return values + (tally @ log_rate.T).T - counts * (eta - log_effort)
 
     return fit.collect(sample, len(counts))
 
@@ -70,10 +70,7 @@ def groups(fit: Fit, per_bin: bool = True) -> dict[str, Any]:
     if fit.sample_stats:
         result["sample_stats"] = dataset(fit.sample_stats, fit.chains)
     if per_bin:
-        every = fit.expected()
-        expected = fit.collect(
-            lambda c: every(c).reshape(-1, len(seen)).compress(seen, 1), len(seen)
-        )
+        expected = fit.collect(fit.expected(fit.data.observed), len(seen))
         result["posterior"].update(dataset({"expected": expected}, fit.chains, "bin"))
         for name, values in (
             ("posterior_predictive", fit.sample_counts(expected, 0)),

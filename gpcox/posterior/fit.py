@@ -83,7 +83,7 @@ class Fit:
         first, *rest = self.chunks(width)
         with cores.quiet():
             head = sampler(first)
-            values = np.empty((self.draws, *head.shape[1:]), np.result_type(head, np.int64))
+            values = np.empty((self.draws, *head.shape[1:]))
             values[first] = head
             cores.each(lambda chunk: np.copyto(values[chunk], sampler(chunk)), rest)
         return values
@@ -116,9 +116,13 @@ class Fit:
 
         return sample
 
-    def expected(self) -> Sampler:
+    def expected(self, bins: np.ndarray | None = None) -> Sampler:
+        """Expected counts: (draws, *counts.shape), or (draws, n) in a mask of `bins`."""
         rates, effort = self.rates(), self.data.effort
-        return lambda chunk: rates(chunk) * effort
+        if bins is None:
+            return lambda chunk: rates(chunk) * effort
+        chosen, effort = np.flatnonzero(bins), effort[bins]
+        return lambda chunk: rates(chunk).reshape(-1, bins.size).take(chosen, axis=1) * effort
 
     def expected_counts(self) -> np.ndarray:
         """The expected count in each bin, observed or not: (draws, *counts.shape)."""
