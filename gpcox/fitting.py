@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
-import dataclasses
+import copy
 import numbers
 import sys
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 from tqdm import tqdm
 
-from gpcox import cores
+from gpcox import cores, starts
 from gpcox.component import joint_draws
 from gpcox.field.effects import reported
 from gpcox.field.layout import Layout, Specification
-from gpcox.field.pilot import pilot
 from gpcox.field.terms import along
-from gpcox.inference import methods, nested
+from gpcox.inference import evidence, methods, nested
 from gpcox.inference.gaussian import CG_LIMIT, Gaussian
 from gpcox.inference.problem import Draws, Report
-from gpcox.kernels.algebra import DECAYS, FLAT, Sum
-from gpcox.kernels.parameters import Slot
+from gpcox.kernels.algebra import FLAT, Sum
 from gpcox.posterior.diagnostics import Diagnostics, UntrustedFitWarning
 from gpcox.posterior.fit import LARGE
 from gpcox.results import Posterior
@@ -31,57 +30,12 @@ METHODS = ("mgvi", "joint-mgvi", "map", "nuts")
 MAX_DRAWS, MAX_VALUES = 100_000, 500_000_000  # the second is draws times cells
 
 
-def start(spec: Specification) -> tuple[np.ndarray, Layout]:
-    """Where a fit starts, and the first layout."""
-    priors = spec.parameters.priors
-    t, spread = np.zeros(len(priors)), np.ones(len(priors))
-    small = (
-        len(spec.data.cuts) == 1
-        and spec.data.counts.size <= 1024
-        and len(spec.events or ()) <= 3000
-    )
-    leaves = spec.terms[0].kernel.leaves() if spec.terms else []
-    alone = len(leaves) == 1 and all(term.grouped for term in spec.terms[1:])
-    if alone and leaves[0].far(0) == DECAYS and (guess := pilot(spec.data)):
-        lengths = getattr(leaves[0], "lengthscale", None)
-        found = (
-            zip(lengths, guess[1]) if isinstance(lengths, tuple) else [(lengths, np.mean(guess[1]))]
-        )
-        for slot, value in [(leaves[0].scale, guess[0]), *found]:
-            if isinstance(slot, Slot):
-                prior = priors[slot.index]
-                t[slot.index] = prior.coordinate(np.clip(value, *prior.quantiles[[0, -1]]))
-    # Small series are padded for the whole prior, so that their size does not depend on the data.
-    if not small:
-        spread = np.array([min(1.0, 0.15 / prior.spread) for prior in priors])
-    likely = (0 if small else t) + spread * _scores(len(t))
-    return t, spec.start(spec.parameters.values(likely))
-
-
-def for_prior(spec: Specification, layout: Layout) -> Layout:
-    """A layout padded for the prior's long length scales too, for use without a fit to audit it."""
-    if spec.padding or layout.model.size > 200_000:
-        return layout
-    t = spec.parameters.draw(np.random.default_rng(0), 200)
-    values, site = spec.parameters.values(t), layout.site
-    bases = [site.basis(term, values, 0.9) for term in layout.terms]
-    if not layout.model.size < sum(basis.size for basis in bases) <= 200_000:
-        return layout
-    field = layout.model.field.replace(bases=tuple(bases))
-    return dataclasses.replace(layout, model=layout.model.replace(field=field))
-
-
-def _scores(size: int) -> np.ndarray:
-    scores = np.random.default_rng(0).standard_normal((32, size))
-    return np.concatenate([scores, -scores]) / scores.std(axis=0)
-
-
 def _thin(t: np.ndarray) -> np.ndarray:
     return t[:: 1 + len(t) // 201]
 
 
 def _likely(fit: Gaussian, widen: float = 1.0) -> np.ndarray:
-    return fit.t + widen * _scores(len(fit.t)) @ np.linalg.cholesky(fit.covariance).T
+    return fit.t + widen * starts.scores(len(fit.t)) @ np.linalg.cholesky(fit.covariance).T
 
 
 class Run:
@@ -97,6 +51,8 @@ class Run:
         self.rng = np.random.default_rng(seed)
         self.history: list[dict[str, Any]] = []
         self.enlarged = self.trimmed = 0
+        self.searched = False  # for a second optimum
+        self.rival: np.ndarray | None = None  # the `t` of one that is nearly as probable
         if not self._fits(layout):
             raise ValueError(
                 f"{self.draws:,} draws of {_cells(layout):,} cells are over the limit of "
@@ -130,8 +86,52 @@ class Run:
         return changed
 
     def approximate(self, limit: int, report: Report) -> Gaussian:
+        """The Gaussian at the better optimum, if a slow and a fast rate both explain the data."""
+        fit, searched, self.searched = self._climb(limit, report), self.searched, True
+        t = None if searched or not fit.converged else starts.shorter(self.spec, self.layout, fit)
+        if t is None:
+            return fit
+        precision = np.linalg.inv(fit.covariance)
+
+        def returned(t: np.ndarray) -> bool:
+            return bool((t - fit.t) @ precision @ (t - fit.t) < 4 + len(t))
+
+        if returned(t):
+            return fit
+        other = copy.copy(self)
+        other.t, other.history = t, []
+        other._revise(t[None])
+        second = other._climb(limit, report, returned, 0.3)  # long steps would jump its basin
+        if returned(second.t) or not second.converged:
+            return fit
+        lead = other._log_mass(second) - self._log_mass(fit)
+        if lead > 0:
+            vars(self).update(vars(other))
+            fit, second = second, fit
+        self.rival = second.t if abs(lead) < 3 else None
+        return fit
+
+    def _missed(self, t: np.ndarray) -> bool:
+        """Whether the draws `t` stay away from a rival optimum."""
+        if self.rival is None:
+            return False
+        own, rival = (np.linalg.norm(t - centre, axis=1) for centre in (self.t, self.rival))
+        return bool((rival < own).mean() < 0.02)
+
+    def _log_mass(self, fit: Gaussian) -> float:
+        return evidence.log_mass(fit, self.rng) + self.layout.model.saturated()
+
+    def _climb(
+        self,
+        limit: int,
+        report: Report,
+        futile: Callable[[np.ndarray], bool] = lambda t: False,
+        radius: float = 1.0,
+    ) -> Gaussian:
         def astray(fit: Gaussian) -> bool:
-            """Whether a large fit has come so far that it had better move to another layout."""
+            """Whether to stop: a large fit that has come far had better move to another layout."""
+            if futile(fit.t):
+                return True
             if fit.problem.size < 20_000 or abs(fit.t - self.t).max(initial=0) < 0.9:
                 return False
             self.t = fit.t
@@ -139,11 +139,11 @@ class Run:
 
         while True:
             layout = self.layout
-            fit = nested.approximate(layout.model, self.t, self.rng, limit, report, astray)
+            fit = nested.approximate(layout.model, self.t, self.rng, limit, report, astray, radius)
             self.t, self.history = fit.t, self.history + fit.history
             if self.layout is not layout:
                 continue
-            if not fit.converged and limit < 20:
+            if futile(fit.t) or (not fit.converged and limit < 20):
                 return fit
             if not self._revise(_likely(fit)) and (fit.suffices() or not self._trim(fit)):
                 return fit
@@ -276,6 +276,7 @@ class Run:
                 prior_only=[name for name, ratio in narrowing.items() if ratio > 0.8],
                 divergences=int(np.sum(draws.stats.get("diverging", 0))),
                 crowded=spec.crowded(self.layout.site.grid),
+                missed_optimum=self._missed(draws.t),
                 **self._audit(draws.t),
                 **draws.facts,
             ),

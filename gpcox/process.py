@@ -10,7 +10,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 
-from gpcox import fitting
+from gpcox import fitting, starts
 from gpcox.arrays import in_float64
 from gpcox.component import sample_counts, whitened_model
 from gpcox.field import terms
@@ -109,8 +109,8 @@ class CoxProcess:
             _per_axis("grain", grain, frame),
             _per_axis("padding", padding, frame),
         )
-        self._start, self._layout = fitting.start(self._specification)
-        self._prior_layout = fitting.for_prior(self._specification, self._layout)
+        self._start, self._layout = starts.start(self._specification)
+        self._prior_layout = starts.for_prior(self._specification, self._layout)
 
     def with_data(self, data: Events | Counts) -> CoxProcess:
         """The same model for other data."""

@@ -183,6 +183,10 @@ class Model(Module):
     def energy(self, eta: Array, t: Array) -> Array:
         return -(self._noise(t).log_ratio(self.counts, eta * self.observed) * self.observed).sum(-1)
 
+    def saturated(self) -> float:
+        """What `energy` leaves out of the events' log density, as far as the cells change it."""
+        return float(self.counts @ (np.log(np.maximum(self.counts, 1)) - self.log_effort))
+
     def score(self, eta: Array, t: Array) -> Array:
         return self._noise(t).score(self.counts, eta * self.observed) * self.observed
 

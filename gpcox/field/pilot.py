@@ -1,4 +1,4 @@
-"""A rough first look at the counts, so that a fit starts near its answer on a grid that suits."""
+"""Rough looks at the counts, so that a fit starts near its answer on a grid that suits."""
 
 import math
 
@@ -18,9 +18,7 @@ def pilot(data: Counts) -> tuple[float, list[float]] | None:
     counts = np.where(data.observed, data.counts, 0).reshape(shape).sum(0)
     effort = np.where(data.observed, data.effort, 0).reshape(shape).sum(0)
     while counts.mean() < 1 and max(counts.shape) >= 32:
-        for axis in np.flatnonzero(np.array(counts.shape) >= 16).tolist():
-            starts = np.arange(0, counts.shape[axis], 2)
-            counts, effort = (np.add.reduceat(a, starts, axis) for a in (counts, effort))
+        counts, effort = _halve(counts), _halve(effort)
     seen = effort > 0.3 * effort.mean()
     if seen.sum() < 8:
         return None
@@ -38,3 +36,32 @@ def pilot(data: Counts) -> tuple[float, list[float]] | None:
         signal = max(signal, first)
         widths.append((lag - 0.5) * (cuts[-1] - cuts[0]) / len(values))
     return math.sqrt(signal), widths
+
+
+def ripple(data: Counts, residuals: np.ndarray, weights: np.ndarray) -> dict[int, np.ndarray]:
+    """By axis, the length scale and variance of any clear pattern in a fit's residuals.
+
+    Those of a good fit do not resemble their neighbours, however coarsely they are binned.
+    """
+    if data.regions is not None:
+        return {}
+    residuals, weights = (a.reshape(-1, *data.bin_shape).sum(0) for a in (residuals, weights))
+    found, clearest = {}, np.full(len(data.cuts), 3.0)
+    while max(residuals.shape) >= 16:
+        scores = residuals / np.sqrt(weights + 1e-300)
+        for axis, cuts in enumerate(data.cuts):
+            values = np.moveaxis(scores, axis, 0)
+            products = values[1:] * values[:-1]
+            clarity = products.sum() / (np.linalg.norm(products) + 1e-300)
+            if clarity > clearest[axis]:
+                length, variance = 2 * np.ptp(cuts) / len(values), products.sum() / weights.sum()
+                found[axis], clearest[axis] = np.array([length, variance]), clarity
+        residuals, weights = _halve(residuals), _halve(weights)
+    return found
+
+
+def _halve(values: np.ndarray) -> np.ndarray:
+    """Sums of neighbouring bins, along each axis that has enough of them."""
+    for axis in np.flatnonzero(np.array(values.shape) >= 16).tolist():
+        values = np.add.reduceat(values, np.arange(0, values.shape[axis], 2), axis)
+    return values

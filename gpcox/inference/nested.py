@@ -35,8 +35,12 @@ def approximate(
     limit: int,
     report: Report,
     interrupt: Callable[[Gaussian], bool] = lambda state: False,
+    radius: float = 1.0,
 ) -> Gaussian:
-    """Fit from the start `t`, in at most `limit` iterations, or until `interrupt` says so."""
+    """Fit from the start `t`, in at most `limit` iterations, or until `interrupt` says so.
+
+    No step moves a hyperparameter by more than `radius`.
+    """
     state = Gaussian(devices.cast(problem, float), t)
     if not np.isfinite(state.local.energy):
         raise ValueError(
@@ -46,7 +50,7 @@ def approximate(
     count = 12 if problem.width < 5000 else 4
     probes = [(np.sign(latent), data) for latent, data in (state.noise(rng) for _ in range(count))]
     starts: list[Any] = [0.0] * (count + len(t) + 1)
-    walker, near, updates = _Walker(len(t)), False, 0
+    walker, near, updates = _Walker(len(t), radius), False, 0
     slack = 60.0  # on the solves' tolerance, while the hyperparameters have far to go
     for iteration in range(limit):
         if near and state.far:
@@ -154,15 +158,16 @@ def _trace(state: Gaussian, slopes: Array, stretch: Array, probes: Any, residual
 class _Walker:
     """Corrects Newton steps for a curvature that is only approximate."""
 
-    def __init__(self, size: int) -> None:
-        self.last, self.gradient, self.boost, self.radius = np.zeros(size), np.zeros(size), 1.0, 1.0
+    def __init__(self, size: int, radius: float) -> None:
+        self.last, self.gradient, self.boost = np.zeros(size), np.zeros(size), 1.0
+        self.radius = self.most = radius
 
     def step(self, newton: np.ndarray, gradient: np.ndarray) -> np.ndarray:
         before, after = self.gradient @ self.last, gradient @ self.last
         if before < 0:
             left = after / before  # the share of the slope that the last step left
             self.boost = float(np.clip(self.boost / np.clip(1 - left, 0.6, 3), 0.1, 3))
-            self.radius = self.radius / 2 if left < -0.7 else min(1.0, self.radius * 1.3)
+            self.radius = self.radius / 2 if left < -0.7 else min(self.most, self.radius * 1.3)
         step = self.boost * newton
         self.last = step / max(1.0, abs(step).max(initial=0) / self.radius)
         self.gradient = gradient

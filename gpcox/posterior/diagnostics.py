@@ -86,6 +86,11 @@ def _judge_draws(facts: dict[str, Any], method: str, problems: list[str], notes:
         if facts["divergences"]:
             text = f"{facts['divergences']} of {facts['draws']} draws diverged."
             (problems if facts["divergences"] > 0.01 * facts["draws"] else notes).append(text)
+    if facts["missed_optimum"]:
+        problems.append(
+            "A slow and a fast rate explain the data about equally well, and the draws hold only "
+            "one. Allow both, with season= or a sum of two kernels."
+        )
     rate, parameter = (1 / math.sqrt(max(facts[k], 1)) for k in ("rate_ess", "parameter_ess"))
     text = f"Monte Carlo error: {rate:.2f} sd in the rate, {parameter:.2f} sd in the parameters."
     # Few draws are the user's choice. Many draws that are worth few are a fault.

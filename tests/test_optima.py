@@ -1,0 +1,91 @@
+"""Data that a slow rate with noise and a fast rate without it both explain."""
+
+import numpy as np
+import numpyro.distributions as dist
+import pytest
+
+import gpcox
+from gpcox import fitting, starts
+from gpcox import kernels as k
+from gpcox.inference import evidence, nested
+from gpcox.posterior.diagnostics import UntrustedFitWarning
+
+X = np.arange(300) + 0.5
+KERNEL = k.Matern32(dist.LogNormal(np.log(0.7), 1.0), dist.LogNormal(np.log(30), 1.3))
+
+
+def rippled(height):
+    rng = np.random.default_rng(0)
+    log_rate = 7 + 0.2 * np.sin(X / 40) + height * np.sin(X / 1.5) + 0.06 * rng.normal(size=300)
+    counts = gpcox.Counts(rng.poisson(np.exp(log_rate)), np.arange(301.0))
+    return gpcox.CoxProcess(counts, KERNEL, likelihood="negative-binomial")
+
+
+def log_odds_of_fast(counts):
+    """By quadrature over the parameters. Counts this large have normal logarithms."""
+    level, lengths = np.log(counts) - np.log(counts).mean(), np.geomspace(0.5, 600, 40)
+    scales, noises = np.geomspace(0.02, 5, 50)[:, None], np.geomspace(1e-5, 1, 100)
+    prior = -(np.log(scales / 0.7) ** 2 + (np.log(noises / 0.1) / 2) ** 2) / 2
+    masses = []
+    for length in lengths:
+        r = np.sqrt(3) * abs(X[:, None] - X) / length
+        values, vectors = np.linalg.eigh((1 + r) * np.exp(-r))
+        y, ones = level @ vectors, vectors.sum(0)
+        variance = scales[..., None] ** 2 * values + noises[:, None] + np.mean(1 / counts)
+        yy, yo, oo = ((a * b / variance).sum(-1) for a, b in ((y, y), (y, ones), (ones, ones)))
+        density = prior - (np.log(variance).sum(-1) + yy - yo**2 / oo + np.log(oo)) / 2
+        masses.append(np.logaddexp.reduce(density.ravel()) - (np.log(length / 30) / 1.3) ** 2 / 2)
+    fast, slow = (np.logaddexp.reduce(part) for part in np.split(masses, [sum(lengths < 15)]))
+    return fast - slow
+
+
+@pytest.mark.parametrize("height, fast", [(0.085, False), (0.11, True)])
+def test_the_fit_is_at_the_optimum_that_holds_the_mass(height, fast):
+    model = rippled(height)
+    odds, posterior = log_odds_of_fast(model.data.counts), model.fit(draws=200)
+    assert odds > 6 if fast else odds < -6
+    assert ((posterior.parameters["lengthscale"] < 15) == fast).all()
+    assert posterior.diagnostics.ok
+
+
+def test_the_verdict_tells_of_an_optimum_that_the_draws_miss():
+    model = rippled(0.098)
+    assert abs(log_odds_of_fast(model.data.counts)) < 2
+    with pytest.warns(UntrustedFitWarning, match="A slow and a fast rate"):
+        model.fit(draws=200)
+
+
+def climb(model):
+    run = fitting.Run(model._specification, model._layout, model._start, None, 0)
+    with np.errstate(all="ignore"):
+        return run, run._climb(100, lambda text: None)
+
+
+@pytest.mark.parametrize("shape", [(40,), (400,), (20, 20)])
+def test_log_determinant_against_dense_algebra(shape, x64, rng):
+    counts = rng.poisson(300 * np.exp(np.sin(np.indices(shape).sum(0) / 3))).astype(float)
+    counts[rng.random(shape) < 0.1] = np.nan
+    data = gpcox.Counts(counts, tuple(np.arange(n + 1.0) for n in shape))
+    problem = gpcox.CoxProcess(data, k.Matern32(1.0, 4.0))._layout.model
+    fit = nested.approximate(problem, np.zeros(0), rng, 50, lambda text: None)
+    rows = fit.problem.push(fit.local.tangent, np.diag(fit.scale)) * np.sqrt(fit.local.weights)
+    dense = np.linalg.slogdet(np.eye(problem.bins) + rows.T @ rows)[1]
+    assert evidence.log_determinant(fit, rng) == pytest.approx(dense, abs=1.5)
+
+
+def test_the_mass_of_events_does_not_depend_on_the_grid(x64, rng):
+    events = gpcox.Events(100 * rng.beta(2, 4, 500), (0, 100))
+    runs = [climb(gpcox.CoxProcess(events, bins=100, grain=grain)) for grain in (4, 13)]
+    coarse, fine = (run._log_mass(fit) for run, fit in runs)
+    assert coarse == pytest.approx(fine, abs=1)
+
+
+def test_a_second_start_shortens_only_the_axis_that_ripples(x64, rng):
+    x, y = np.indices((40, 40))
+    counts = rng.poisson(20 * np.exp(np.sin(x / 15) + 0.15 * np.sin(y + 7 * rng.random((40, 1)))))
+    lengths = tuple(dist.LogNormal(np.log(20), 0.2) for _ in "xy")
+    data = gpcox.Counts(counts, (np.arange(41.0),) * 2)
+    run, fit = climb(gpcox.CoxProcess(data, k.Matern32(1.0, lengths)))
+    change = starts.shorter(run.spec, run.layout, fit) - fit.t
+    assert change[0] == 0
+    assert change[1] < -1
