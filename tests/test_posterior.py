@@ -232,7 +232,7 @@ def test_a_large_posterior_is_summarised_without_all_its_draws_in_memory(rng):
     assert peak < (0.2 + 0.15 * min(gpcox.cores.CORES, 8)) * fit.expected_counts().nbytes
 
 
-@pytest.mark.parametrize("season", [20, 7.3])
+@pytest.mark.parametrize("season", [20, 20.003, 7.3])
 def test_the_rate_is_continuous_at_cell_centres(season, rng):
     """Centres are read from the grid, and other points are interpolated."""
     kernel = k.Matern52(1.0, 30.0) + k.Brownian(0.1) + k.Linear(0.01)

@@ -31,6 +31,11 @@ class Basis(Module):
     def size(self) -> int:
         return self.copies * math.prod(self.shape)
 
+    @property
+    def snapped(self) -> bool:
+        """Whether `cells` rounds the centres' places, and so differs from `at` there."""
+        return False
+
     def spectrum(self, kernel: Kernel, values: Sequence[Array] = ()) -> Array:
         """The amplitudes without repeats, (..., *compact), for parameters `values` of (...)."""
         raise NotImplementedError

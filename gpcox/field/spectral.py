@@ -11,7 +11,7 @@ import numpy as np
 from gpcox.arrays import Array, namespace
 from gpcox.field.bases import Basis, Seeds
 from gpcox.field.hartley import even_transform, hartley, unfold
-from gpcox.field.rings import Padded, taps
+from gpcox.field.rings import Padded, Tiled, taps
 from gpcox.kernels.algebra import Kernel
 from gpcox.kernels.parameters import bind
 
@@ -28,6 +28,10 @@ class Torus(Basis):
     @property
     def cubic(self) -> list[bool]:
         return [getattr(ring, "cubic", False) for _, ring in self._active]
+
+    @property
+    def snapped(self) -> bool:
+        return any(isinstance(ring, Tiled) for ring in self.rings)
 
     @property
     def _active(self) -> list[tuple[int, Any]]:

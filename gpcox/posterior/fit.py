@@ -163,7 +163,7 @@ class Fit:
             for index, (basis, latents, spectrum) in enumerate(self.parts(chunk)):
                 if only not in ("", self.terms[index]) or not len(x):
                     continue
-                if cells is None:
+                if cells is None or basis.snapped:
                     seeds = [(self.seed, index, i) for i in np.arange(self.draws)[chunk]]
                     result += basis.at(latents, spectrum, x, clock, seeds)
                 else:
