@@ -27,7 +27,7 @@ def regions(count, typical, seed=0):
 
 
 def test_huge_counts_converge_on_the_truth():
-    data = regions(60, 50_000)
+    data = regions(60, 500_000)
     fit = gpcox.CoxProcess(data).fit(draws=400)
     assert fit.diagnostics.ok
     for name, truth in (("scale", 0.5), ("lengthscale", 8)):
@@ -65,7 +65,7 @@ def test_the_shear_knows_its_jacobian(options, x64, rng):
     counts[4] = np.nan
     model = gpcox.CoxProcess(gpcox.Counts(counts, np.arange(13) * 4), grain=4, **options)
     fit = nested.approximate(model._layout.model, model._start, rng, 50, lambda text: None)
-    problem, coordinates = fit.problem, jax.device_put(shear.Shear.of(fit))
+    problem, coordinates = fit.problem, jax.device_put(shear.Shear.of(fit, rng))
 
     @jax.jit
     def terms(u, z):
@@ -85,3 +85,35 @@ def test_a_narrow_bin_with_a_rate_of_its_own_gets_a_cell():
     deaths, ages = np.array([3100, 900, 2500, 9000, 41_000]), [0, 1, 5, 15, 25, 45]
     fit = gpcox.CoxProcess(gpcox.Counts(deaths, ages)).fit(draws=200)
     np.testing.assert_allclose(fit.expected_counts().mean(axis=0), deaths, rtol=0.02)
+
+
+def test_so_does_one_that_stands_out_only_within_its_group():
+    deaths = np.array([[1000, 400, 1500, 6000], [1000, 3800, 2500, 2000]])
+    data = gpcox.Counts(deaths, [0, 5, 15, 25, 45], groups="ab")
+    fit = gpcox.CoxProcess(data, k.Matern32(1.0, 10.0), group_kernel=k.Matern32(1.0, 10.0)).fit()
+    np.testing.assert_allclose(fit.expected_counts().mean(axis=0), deaths, rtol=0.03)
+
+
+def test_the_rate_within_a_bin_has_its_tails():
+    """Two cells that share a huge count lie on a curve, which quadrature can follow."""
+    data, scale = gpcox.Counts([1e6], [0, 2]), 2.5
+    fit = gpcox.CoxProcess(data, k.Matern12(scale, 0.2), intercept=13.0, grain=2).fit(draws=4000)
+    gaps = np.linspace(-25, 25, 5001)
+    cells = np.log(1e6) - np.logaddexp(0, [gaps, -gaps]) - 13
+    covariance = k.Matern12(scale, 0.2)([0.5, 1.5])
+    density = np.exp(-np.vecdot(cells, np.linalg.solve(covariance, cells), axis=0) / 2)
+    exact = np.interp(0.975, density.cumsum() / density.sum(), gaps)
+    drawn = np.diff(np.log(fit.rate([0.5, 1.5])))
+    assert np.quantile(abs(drawn), 0.95) == pytest.approx(exact, rel=0.06)
+
+
+def test_the_tails_land_on_the_sheet(x64, rng):
+    counts = np.array([120, 900, np.nan, 4e4, 1e6, 3e5])
+    kernel = k.Matern12(dist.LogNormal(0, 0.4), dist.LogNormal(0.7, 0.5))
+    model = gpcox.CoxProcess(gpcox.Counts(counts, np.arange(7)), kernel, grain=4)
+    fit = nested.approximate(model._layout.model, model._start, rng, 50, lambda text: None)
+    coordinates, problem = shear.Shear.of(fit, rng), fit.problem
+    positions = zip(rng.normal(size=(500, 2)), rng.normal(size=(500, problem.size)))
+    expected = np.exp([coordinates.evaluate(problem, *q)[2] for q in positions])
+    scores = np.nanmax(abs(expected - counts) / np.sqrt(counts), axis=1)
+    assert (scores > 5).mean() < 0.005

@@ -100,15 +100,15 @@ class Specification:
         data, widths = self.data, np.diff(self.data.cuts[axis])
         counts, effort = (
             np.moveaxis(np.where(data.observed, a, 0), axis - len(data.cuts), 0)
-            .reshape(len(widths), -1)
-            .sum(1)
+            .reshape(len(widths), self.groups, -1)
+            .sum(2)
             for a in (data.counts, data.effort)
         )
         order = np.argsort(widths)
-        telling = np.cumsum(counts[order]) > 20
-        # So can a lone sliver, unless its rate stands out from its neighbours'.
+        telling = np.cumsum(counts[order].sum(1)) > 20
+        # So can a lone sliver, unless its rate stands out from its neighbours' in any group.
         rates = ((counts + 1) / (effort + 1e-300))[max(order[0] - 1, 0) : order[0] + 2]
-        telling[0] &= rates.max() > 1.5 * rates.min()
+        telling[0] &= (rates.max(0) > 1.5 * rates.min(0)).any()
         return float(widths[order][telling].min(initial=np.median(widths)))
 
     def crowded(self, grid: Grid) -> bool:

@@ -40,7 +40,7 @@ class Chains:
         residuals = fit.residuals(rng, count)
         self.whitening: Any
         if not nuts and shear.helps(fit, residuals):
-            self.whitening, self._table, fit.single = shear.Shear.of(fit), None, False
+            self.whitening, self._table, fit.single = shear.Shear.of(fit, rng), None, False
             self.cost += self.whitening.cost
             z = rng.standard_normal(residuals.shape)
         else:

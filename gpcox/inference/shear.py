@@ -10,18 +10,17 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
+import jax.scipy.linalg
 import numpy as np
-from jax.scipy.linalg import cho_solve, solve_triangular
+import scipy.linalg
 
-from gpcox.arrays import Array
+from gpcox.arrays import Array, namespace
 from gpcox.inference.gaussian import Gaussian
 from gpcox.inference.problem import Problem
 from gpcox.inference.whitening import Point, differentiate
 
 MAX_BINS = 160  # every gradient factorises matrices of this size
 _CLASSES = 96  # of latents, at most
-_CORRECTIONS = 3  # Newton steps onto the sheet
 
 
 def helps(fit: Gaussian, residuals: np.ndarray) -> bool:
@@ -36,7 +35,7 @@ def helps(fit: Gaussian, residuals: np.ndarray) -> bool:
 
 
 class Shear(NamedTuple):
-    """Like `Whitening`, but only for JAX. Log expected counts are in units of their noise."""
+    """Like `Whitening`, with gradients by JAX. Log expected counts are in units of their noise."""
 
     centre: Array
     spread: Array
@@ -50,9 +49,10 @@ class Shear(NamedTuple):
     classes: Array
     leaders: Array
     grams: Array
+    corrections: Array  # an entry for each Newton step onto the sheet: JAX needs a fixed length
 
     @classmethod
-    def of(cls, fit: Gaussian) -> Shear:
+    def of(cls, fit: Gaussian, rng: np.random.Generator) -> Shear:
         problem, local, bins = fit.problem, fit.local, np.flatnonzero(fit.local.weights)
         sharpness, scale = np.sqrt(local.weights[bins]), fit.scale + 1e-100
         units = sharpness[:, None] * (bins[:, None] == np.arange(problem.bins))
@@ -60,39 +60,64 @@ class Shear(NamedTuple):
         surprise = problem.score(local.eta, fit.t)[bins] / sharpness
         leaders, classes = _classify(fit)
         parts = (rows[:, classes == i] * scale[classes == i] for i in range(len(leaders)))
-        return cls(
+        shear = cls(
             *(fit.t, np.linalg.cholesky(fit.covariance), bins, sharpness),
             *(sharpness * local.eta[bins] + surprise, rows @ (scale * fit.mean) + surprise),
             *(rows, scale, classes, leaders, np.array([part @ part.T for part in parts])),
+            np.zeros(3),
         )
+        # Chains cannot enter the tails unless these too are put on the sheet.
+        u, z = (1.25 * rng.standard_normal((24, n)) for n in (len(fit.t), problem.size))
+
+        def places(shear: Shear) -> Array:
+            return np.array([shear.evaluate(problem, *q)[2][bins] for q in zip(u, z)]) * sharpness
+
+        here = places(shear)
+        while len(shear.corrections) < 48:
+            finer = shear._replace(corrections=np.zeros(2 * len(shear.corrections)))
+            if (abs(here - (here := places(finer))).max(axis=1) < 0.5).mean() > 0.9:
+                break
+            shear = finer
+        return shear
 
     @property
     def cost(self) -> int:
         """What this adds to a gradient, in units of the cost of a latent."""
-        return 2 * _CORRECTIONS * len(self.scale) + 4 * len(self.bins) ** 2
+        return 2 * len(self.corrections) * len(self.scale) + 4 * len(self.bins) ** 2
 
     def evaluate(self, problem: Problem, u: Array, z: Array) -> tuple[Array, Point, Array]:
         """For one chain."""
-        t, eye = self.centre + self.spread @ u, jnp.eye(len(self.bins))
+        xp = namespace(u, z)
+        algebra = (scipy if xp is np else jax.scipy).linalg
+        t, eye = self.centre + self.spread @ u, xp.eye(len(self.bins))
         spectra = problem.spectra(t)
         scale = problem.amplitude(t, spectra)
         growth = scale[self.leaders] / self.scale[self.leaders]
-        rough, gram = self.scale * growth[self.classes], jnp.tensordot(growth**2, self.grams, 1)
-        bare, noisy = (jnp.linalg.cholesky(gram + d * eye) for d in (1e-13 * jnp.trace(gram), 1))
+        rough, gram = self.scale * growth[self.classes], xp.tensordot(growth**2, self.grams, 1)
+        bare, noisy = (xp.linalg.cholesky(gram + d * eye) for d in (1e-13 * xp.trace(gram), 1))
 
         def lift(weights: Array) -> Array:
             return rough * (weights @ self.rows)
 
-        seen = self.rows @ (rough * z)
-        projection, weights = cho_solve((bare, True), seen), cho_solve((noisy, True), self.start)
-        for _ in range(_CORRECTIONS):
+        def solve(lower: Array, values: Array) -> Array:
+            return algebra.cho_solve((lower, True), values, check_finite=False)
+
+        def correct(weights: Array, _: Any) -> tuple[Array, None]:
             eta = problem.log_expected(scale * (z + lift(weights - projection)))[0][self.bins]
-            weights += cho_solve((noisy, True), self.target - self.sharpness * eta - weights)
+            return weights + solve(noisy, self.target - self.sharpness * eta - weights), None
+
+        seen = self.rows @ (rough * z)
+        projection, weights = solve(bare, seen), solve(noisy, self.start)
+        if xp is np:
+            for _ in self.corrections:
+                weights = correct(weights, None)[0]
+        else:
+            weights = jax.lax.scan(correct, weights, self.corrections)[0]
         # A root of the linearised posterior's covariance, of determinant 1 / det(noisy).
-        narrowing = solve_triangular(noisy + eye, seen, lower=True)
-        latents = z + lift(weights - solve_triangular(noisy, narrowing, trans="T", lower=True))
+        narrowing = algebra.solve_triangular(noisy + eye, seen, lower=True)
+        latents = z + lift(weights - algebra.solve_triangular(noisy, narrowing, "T", lower=True))
         coefficients, log_weight = problem.constrain(scale * latents)
-        eta, log_volume = problem.log_expected(coefficients)[0], -jnp.log(noisy.diagonal()).sum()
+        eta, log_volume = problem.log_expected(coefficients)[0], -xp.log(noisy.diagonal()).sum()
         prior = ((latents - z) @ (latents + z) - u @ u) / 2
         excess = problem.energy(eta, t) + prior - problem.log_prior(t) - log_weight - log_volume
         return excess, Point(t, latents, spectra), eta
