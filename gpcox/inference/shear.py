@@ -49,7 +49,7 @@ class Shear(NamedTuple):
     classes: Array
     leaders: Array
     grams: Array
-    corrections: Array  # an entry for each Newton step onto the sheet: JAX needs a fixed length
+    corrections: Array  # 0, 1, ... for the Newton steps onto the sheet: JAX needs a fixed length
 
     @classmethod
     def of(cls, fit: Gaussian, rng: np.random.Generator) -> Shear:
@@ -64,7 +64,7 @@ class Shear(NamedTuple):
             *(fit.t, np.linalg.cholesky(fit.covariance), bins, sharpness),
             *(sharpness * local.eta[bins] + surprise, rows @ (scale * fit.mean) + surprise),
             *(rows, scale, classes, leaders, np.array([part @ part.T for part in parts])),
-            np.zeros(3),
+            np.arange(3),
         )
         # Chains cannot enter the tails unless these too are put on the sheet.
         u, z = (1.25 * rng.standard_normal((24, n)) for n in (len(fit.t), problem.size))
@@ -73,9 +73,9 @@ class Shear(NamedTuple):
             return np.array([shear.evaluate(problem, *q)[2][bins] for q in zip(u, z)]) * sharpness
 
         here = places(shear)
-        while len(shear.corrections) < 48:
-            finer = shear._replace(corrections=np.zeros(2 * len(shear.corrections)))
-            if (abs(here - (here := places(finer))).max(axis=1) < 0.5).mean() > 0.9:
+        while len(shear.corrections) < 40:
+            finer = shear._replace(corrections=np.arange(np.ceil(1.5 * len(shear.corrections))))
+            if (abs(here - (here := places(finer))).max(axis=1) < 1).mean() > 0.9:
                 break
             shear = finer
         return shear
@@ -102,20 +102,29 @@ class Shear(NamedTuple):
         def solve(lower: Array, values: Array) -> Array:
             return algebra.cho_solve((lower, True), values, check_finite=False)
 
-        def correct(weights: Array, _: Any) -> tuple[Array, None]:
+        def correct(state: Any, done: Array) -> tuple[Any, None]:
+            weights, misses, goals = state
             eta = problem.log_expected(scale * (z + lift(weights - projection)))[0][self.bins]
-            return weights + solve(noisy, self.target - self.sharpness * eta - weights), None
+            miss = self.target - self.sharpness * eta - weights
+            goal = weights + solve(noisy, miss)
+            # Anderson's mixing with the last two steps makes up for keeping the mean's Jacobian.
+            changes = (miss - misses) * (done > np.arange(2))[:, None]
+            (a, b), (_, d) = changes @ changes.T * (1 + 1e-3 * np.eye(2)) + 0.01 * np.eye(2)
+            mix = xp.array([[d, -b], [-b, a]]) @ (changes @ miss) / (a * d - b**2)
+            history = xp.stack([miss, misses[0]]), xp.stack([goal, goals[0]])
+            return (goal - mix @ (goal - goals), *history), None
 
         seen = self.rows @ (rough * z)
-        projection, weights = solve(bare, seen), solve(noisy, self.start)
+        projection, blank = solve(bare, seen), xp.zeros((2, len(self.bins)))
+        state = solve(noisy, self.start), blank, blank
         if xp is np:
-            for _ in self.corrections:
-                weights = correct(weights, None)[0]
+            for done in self.corrections:
+                state = correct(state, done)[0]
         else:
-            weights = jax.lax.scan(correct, weights, self.corrections)[0]
+            state = jax.lax.scan(correct, state, self.corrections)[0]
         # A root of the linearised posterior's covariance, of determinant 1 / det(noisy).
         narrowing = algebra.solve_triangular(noisy + eye, seen, lower=True)
-        latents = z + lift(weights - algebra.solve_triangular(noisy, narrowing, "T", lower=True))
+        latents = z + lift(state[0] - algebra.solve_triangular(noisy, narrowing, "T", lower=True))
         coefficients, log_weight = problem.constrain(scale * latents)
         eta, log_volume = problem.log_expected(coefficients)[0], -xp.log(noisy.diagonal()).sum()
         prior = ((latents - z) @ (latents + z) - u @ u) / 2
