@@ -26,9 +26,11 @@ def regions(count, typical, seed=0):
     return gpcox.Counts.in_regions(cases, shapes, exposure=people)
 
 
-def test_huge_counts_converge_on_the_truth():
-    data = regions(60, 500_000)
-    fit = gpcox.CoxProcess(data).fit(draws=400)
+# At 50,000 the prior shifts one region by 0.21 sd, so the Monte Carlo error has to be small.
+@pytest.mark.parametrize("typical, draws", [(50_000, 10_000), (500_000, 400)])
+def test_huge_counts_converge_on_the_truth(typical, draws):
+    data = regions(60, typical)
+    fit = gpcox.CoxProcess(data).fit(draws=draws)
     assert fit.diagnostics.ok
     for name, truth in (("scale", 0.5), ("lengthscale", 8)):
         low, high = np.quantile(fit.parameters[name], [0.002, 0.998])
