@@ -1,7 +1,6 @@
 """Where a fit starts: its parameters, and its first layout."""
 
 import dataclasses
-from typing import Any
 
 import numpy as np
 
@@ -50,7 +49,8 @@ def shorter(spec: Specification, layout: Layout, fit: Gaussian) -> np.ndarray | 
             (values[slot.index], slot, leaf.scale, basis.cells(part).var())
             for term, basis, part in zip(layout.terms, model.field.bases, parts)
             for leaf in term.kernel.leaves()
-            if not term.grouped and isinstance(slot := _length(leaf, axis), Slot)
+            if not term.grouped and isinstance(leaf, Stationary) and leaf.uses(axis)
+            if isinstance(slot := leaf.on_axis(leaf.lengthscale, axis), Slot)
         ]
         if not choices:
             continue
@@ -61,13 +61,6 @@ def shorter(spec: Specification, layout: Layout, fit: Gaussian) -> np.ndarray | 
                 if isinstance(slot, Slot):
                     t[slot.index] = _coordinate(spec.parameters.priors[slot.index], value)
     return t if (t != fit.t).any() else None
-
-
-def _length(leaf: Any, axis: int) -> Any:
-    if not (isinstance(leaf, Stationary) and leaf.uses(axis)):
-        return None
-    place = axis if leaf.dims is None else leaf.dims.index(axis)
-    return leaf.lengthscale[place] if isinstance(leaf.lengthscale, tuple) else leaf.lengthscale
 
 
 def _coordinate(prior: Prior, value: float) -> float:

@@ -1,3 +1,4 @@
+import dataclasses
 import gzip
 import subprocess
 import sys
@@ -197,7 +198,7 @@ def test_from_a_file_to_a_report(tmp_path, monkeypatch):
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(gpcox.plots, "checks", interrupt)
-        report.write(fit.__class__(**vars(fit) | {"seed": 5}), out, "x", [], None, None)
+        report.write(dataclasses.replace(fit, seed=5), out, "x", [], None, None)
     assert before == {path.name: path.read_bytes() for path in out.iterdir()}
     report.write(fit, out, "x", [], None, None)
     assert not (out / "forecast.csv").exists()

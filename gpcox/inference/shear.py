@@ -17,7 +17,7 @@ import scipy.linalg
 from gpcox.arrays import Array, namespace
 from gpcox.inference.gaussian import Gaussian
 from gpcox.inference.problem import Problem
-from gpcox.inference.whitening import Point, differentiate
+from gpcox.inference.whitening import Point, differentiate, excess_at
 
 MAX_BINS = 160  # every gradient factorises matrices of this size
 _CLASSES = 96  # of latents, at most
@@ -75,9 +75,10 @@ class Shear(NamedTuple):
         here = places(shear)
         while len(shear.corrections) < 40:
             finer = shear._replace(corrections=np.arange(np.ceil(1.5 * len(shear.corrections))))
-            if (abs(here - (here := places(finer))).max(axis=1) < 1).mean() > 0.9:
+            there = places(finer)
+            if (abs(there - here).max(axis=1) < 1).mean() > 0.9:
                 break
-            shear = finer
+            shear, here = finer, there
         return shear
 
     @property
@@ -127,9 +128,8 @@ class Shear(NamedTuple):
         latents = z + lift(state[0] - algebra.solve_triangular(noisy, narrowing, "T", lower=True))
         coefficients, log_weight = problem.constrain(scale * latents)
         eta, log_volume = problem.log_expected(coefficients)[0], -xp.log(noisy.diagonal()).sum()
-        prior = ((latents - z) @ (latents + z) - u @ u) / 2
-        excess = problem.energy(eta, t) + prior - problem.log_prior(t) - log_weight - log_volume
-        return excess, Point(t, latents, spectra), eta
+        point = Point(t, latents, spectra)
+        return excess_at(problem, u, z, point, eta) - log_weight - log_volume, point, eta
 
     def with_force(self, problem: Problem, u: Array, z: Array, table: None) -> Any:
         # On a CPU, two of JAX's batched factorisations can wait for each other's threads for ever.

@@ -24,6 +24,13 @@ class Point(NamedTuple):
     spectra: tuple[Array, ...]
 
 
+def excess_at(problem: Problem, u: Array, z: Array, point: Point, eta: Array) -> Array:
+    """The negative log posterior at the `point`, less the standard normal's at `(u, z)`."""
+    xp, (t, latents, _) = namespace(u, z), point
+    prior = (xp.vecdot(latents - z, latents + z) - xp.vecdot(u, u)) / 2
+    return problem.energy(eta, t) + prior - problem.log_prior(t)
+
+
 def differentiate(evaluate: Any, problem: Problem, u: Array, z: Array) -> Any:
     """What `evaluate` gives, and the gradient of its excess by JAX."""
 
@@ -143,9 +150,8 @@ class Whitening(NamedTuple):
         path, log_weight = self._forward(problem, z, t, scale)
         _, parts, eta, _ = path
         log_volume = xp.log(parts.width * self.sharpness).sum(-1) + xp.log(parts.room).sum(-1)
-        prior = (xp.vecdot(parts.latents - z, parts.latents + z) - xp.vecdot(u, u)) / 2
-        excess = problem.energy(eta, t) + prior - problem.log_prior(t) - log_weight - log_volume
-        return excess, Point(t, parts.latents, spectra), eta, path
+        point = Point(t, parts.latents, spectra)
+        return excess_at(problem, u, z, point, eta) - log_weight - log_volume, point, eta, path
 
     def _back(
         self,

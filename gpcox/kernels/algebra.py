@@ -150,6 +150,12 @@ class Leaf(Kernel):
     def uses(self, axis: int) -> bool:
         return self.dims is None or axis in self.dims
 
+    def on_axis(self, value: Any, axis: int) -> Any:
+        """A parameter's entry for an axis in use, whether it has one in all or one per axis."""
+        if not isinstance(value, tuple):
+            return value
+        return value[axis if self.dims is None else self.dims.index(axis)]
+
     def lags(self, a: Columns, b: Columns, lengths: Any = 1.0) -> list[Array]:
         """Separations along this kernel's axes, over one length or one length per axis."""
         axes = self.axes(len(a))

@@ -145,9 +145,7 @@ class Periodic(Leaf):
         return self.scale**2 * xp.exp(-sum(self.distance(chord) for chord in chords))
 
     def far(self, axis: int) -> Any:
-        if self.uses(axis) and isinstance(self.period, tuple):
-            return self.period[axis if self.dims is None else self.dims.index(axis)]
-        return self.period if self.uses(axis) else FLAT
+        return self.on_axis(self.period, axis) if self.uses(axis) else FLAT
 
 
 class PeriodicExponential(Periodic):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -104,10 +105,15 @@ class Fit:
         spectra = [np.asarray(spectrum[chunk], kind) for spectrum in self.spectra]
         return list(zip(self.field.bases, latents, spectra))
 
+    @functools.cached_property
+    def _binning(self) -> Binning:
+        """Kept, since regions have to be cut by every cell."""
+        return Binning.of(self.data, self.grid)
+
     def rates(self, by_cell: bool = False) -> Sampler:
         """The mean rate in each bin: (draws, *counts.shape), or `by_cell` (draws, groups, n)."""
         shape = (self.field.shape[0], math.prod(self.grid.shape)) if by_cell else self.data.shape
-        binning = Direct() if by_cell else Binning.of(self.data, self.grid)
+        binning = Direct() if by_cell else self._binning
 
         def sample(chunk: slice) -> np.ndarray:
             coefficients = [basis.coefficients(xi, a) for basis, xi, a in self.parts(chunk)]
