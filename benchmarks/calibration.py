@@ -7,6 +7,7 @@ import argparse
 
 import numpy as np
 import numpyro.distributions as dist
+from scipy import stats
 
 import gpcox
 
@@ -31,6 +32,12 @@ def ranks(case, runs, draws=400):
         )
         rows.append({name: (drawn[name] < true[name]).mean() for name in true})
     return {name: np.array([row[name] for row in rows]) for name in rows[0]}
+
+
+def passes(ranks):
+    """Whether ranks are uniform, and the 90% intervals cover within three standard errors."""
+    cover = (abs(ranks - 0.5) <= 0.45).mean()
+    return stats.kstest(ranks, "uniform").pvalue > 0.002 and cover > 0.9 - 0.9 / len(ranks) ** 0.5
 
 
 def false_alarms(runs):

@@ -5,25 +5,52 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from gpcox import datasets, exact, kernels, plots
-    from gpcox.batch import fit_many
-    from gpcox.comparison import backtest, compare, cross_validate
-    from gpcox.component import SpectralGP
+    from gpcox.data.counts import Counts
+    from gpcox.data.events import Events
+    from gpcox.files.netcdf import load
     from gpcox.inference.joint import MGVI
-    from gpcox.observations.counts import Counts
-    from gpcox.observations.events import Events
+    from gpcox.model.batch import fit_many
+    from gpcox.model.comparison import backtest, compare, cross_validate
+    from gpcox.model.component import SpectralGP
+    from gpcox.model.process import CoxProcess
+    from gpcox.observation.background import Background
+    from gpcox.observation.delay import Delay
+    from gpcox.observation.detection import Detection
+    from gpcox.observation.likelihoods import Likelihood, ZeroInflated
+    from gpcox.observation.observers import Observer, Several
     from gpcox.posterior.estimate import Estimate
-    from gpcox.process import CoxProcess
-    from gpcox.results import Posterior, load
+    from gpcox.posterior.posterior import Posterior
+    from gpcox.terms.base import Term
+    from gpcox.terms.factor import Factor, RegionEffect
+    from gpcox.terms.gp import GP, Varying
+    from gpcox.terms.slope import Slope
+    from gpcox.terms.smooth import Smooth
+    from gpcox.terms.step import Step
 
 __version__ = "0.1.0"
 __all__ = [
+    "GP",
     "MGVI",
+    "Background",
     "Counts",
     "CoxProcess",
+    "Delay",
+    "Detection",
     "Estimate",
     "Events",
+    "Factor",
+    "Likelihood",
+    "Observer",
     "Posterior",
+    "RegionEffect",
+    "Several",
+    "Slope",
+    "Smooth",
     "SpectralGP",
+    "Step",
+    "Term",
+    "Varying",
+    "ZeroInflated",
     "backtest",
     "compare",
     "cross_validate",
@@ -35,15 +62,27 @@ __all__ = [
     "plots",
 ]
 _HOMES = {
-    "batch": ("fit_many",),
-    "comparison": ("backtest", "compare", "cross_validate"),
-    "component": ("SpectralGP",),
+    "data.counts": ("Counts",),
+    "data.events": ("Events",),
+    "files.netcdf": ("load",),
     "inference.joint": ("MGVI",),
-    "observations.counts": ("Counts",),
-    "observations.events": ("Events",),
+    "model.batch": ("fit_many",),
+    "model.comparison": ("backtest", "compare", "cross_validate"),
+    "model.component": ("SpectralGP",),
+    "model.process": ("CoxProcess",),
+    "observation.background": ("Background",),
+    "observation.delay": ("Delay",),
+    "observation.detection": ("Detection",),
+    "observation.likelihoods": ("Likelihood", "ZeroInflated"),
+    "observation.observers": ("Observer", "Several"),
     "posterior.estimate": ("Estimate",),
-    "process": ("CoxProcess",),
-    "results": ("Posterior", "load"),
+    "posterior.posterior": ("Posterior",),
+    "terms.base": ("Term",),
+    "terms.factor": ("Factor", "RegionEffect"),
+    "terms.gp": ("GP", "Varying"),
+    "terms.slope": ("Slope",),
+    "terms.smooth": ("Smooth",),
+    "terms.step": ("Step",),
 }
 
 

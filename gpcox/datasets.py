@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gpcox.observations.events import Events
+from gpcox.data.events import Events
 
 
 def coal_mining() -> Events:

@@ -36,7 +36,7 @@ def main() -> None:
     mode = model.fit(method="map")
 
     print(az.summary(posterior.to_arviz(), var_names=list(posterior.free), kind="stats"))
-    print(posterior.diagnostics)
+    print(posterior.verdict)
     change = 1890 if args.tutorial else "1890-01-01"
     print("Before 1890 against after,", posterior.ratio((None, change), (change, None)))
 

@@ -8,10 +8,17 @@ import numpy as np
 import pytest
 
 import gpcox
+from gpcox.inference import nested
 
 ROOT = Path(__file__).parent.parent
 sys.path.insert(0, str(ROOT / "benchmarks"))
 matplotlib.use("agg")
+
+
+def approximate(model, rng):
+    """The Gaussian on a model's first layout."""
+    with np.errstate(all="ignore"):
+        return nested.approximate(model._first.layout.model, nested.Start(model._first.t), rng, 50)
 
 
 @pytest.fixture(scope="session", autouse=True)

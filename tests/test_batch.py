@@ -6,14 +6,15 @@ import numpy as np
 import pytest
 
 import gpcox
-from gpcox import batch, cores
+from gpcox.backend import cores
+from gpcox.model import batch
 
 COUNTS = np.random.default_rng(0).poisson(3, (4, 30))
 
 # No main guard, and a kernel with a parameter of its own that exists only in the script.
 SCRIPT = """
 import numpy as np, gpcox
-from gpcox import batch
+from gpcox.model import batch
 batch._WORKERS_ABOVE, batch.cores.CORES = 0, 2
 
 class Own(gpcox.kernels.Stationary):

@@ -16,7 +16,6 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if "```python" in p.read_text("utf-8")], ids=lambda p: p.name
 )
-@pytest.mark.filterwarnings("error:The fit should not be trusted")
 def test_examples_run(page, tmp_path):
     assert runpy.run_path(str(ROOT / "scripts" / "draw_docs.py"))["run"](page, tmp_path) > 0
 

@@ -7,11 +7,11 @@ import shapely
 
 import gpcox
 from gpcox import kernels as k
-from gpcox.field.binning import Binning
-from gpcox.field.grid import Grid
-from gpcox.field.hartley import hartley
-from gpcox.field.likelihoods import NegativeBinomial, Poisson
-from gpcox.observations.windows import mesh
+from gpcox.observation.binning import Binning
+from gpcox.data.grid import Grid
+from gpcox.backend.hartley import hartley
+from gpcox.observation.likelihoods import NegativeBinomial, Poisson
+from gpcox.data.windows import mesh
 
 
 class Cauchy(k.Stationary):
@@ -30,16 +30,16 @@ def test_hartley_is_the_cas_sum(shape, rng, x64):
 
 def implied(model, rows):
     """The covariance of some cells with all cells, from the model's own linear map."""
-    layout, total = model._layout, 0
-    for basis, kernel in zip(layout.model.field.bases, layout.model.kernels):
+    layout, total = model._first.layout, 0
+    for basis, kernel in zip(layout.model.bases[1:], layout.model.kernels[1:]):
 
         def cells(xi, basis=basis, kernel=kernel):
-            values = basis.cells(basis.coefficients(xi, jnp.asarray(basis.spectrum(kernel))))
-            return jnp.broadcast_to(values[0], layout.site.grid.shape).ravel()
+            values = basis.cells(basis.shaped(basis.coefficients(xi, jnp.asarray(basis.spectrum(kernel)))))
+            return jnp.broadcast_to(values[0], layout.plan.grid.shape).ravel()
 
         zero, pull = jax.vjp(cells, jnp.zeros(basis.size))
         total += jax.jit(jax.vmap(lambda i: cells(pull(zero.at[i].set(1))[0])))(rows)  # noqa: B023
-    grid = layout.site.grid
+    grid = layout.plan.grid
     return total, mesh([grid.centres(axis) for axis in range(len(grid.shape))])
 
 

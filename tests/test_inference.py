@@ -8,13 +8,14 @@ import pytest
 import references
 import simulate
 import threadpoolctl
-from conftest import ROOT
+from conftest import ROOT, approximate
 from scipy import optimize, stats
 
 import gpcox
-from gpcox import cores
+from gpcox.backend import cores
 from gpcox import kernels as k
-from gpcox.inference import chains, nested, preconditioner
+from gpcox.inference import nested, preconditioner, settings
+from gpcox.inference.gaussian import Solver, amplitude
 from gpcox.inference.solver import Metric, conjugate_gradients
 from gpcox.inference.table import Table
 from gpcox.inference.whitening import Whitening
@@ -36,45 +37,44 @@ def gaussian(request, x64, rng, monkeypatch):
     shape, grain = request.param
     monkeypatch.setattr(preconditioner, "block_size", lambda *_: 12)
     data = gpcox.Counts(rng.poisson(5, shape), tuple(np.arange(n + 1.0) for n in shape))
-    problem = gpcox.CoxProcess(data, k.Matern32(1.0), grain=grain, padding=3)._layout.model
-    fit = nested.approximate(problem, np.zeros(1), rng, 50, lambda text: None)
-    scale = fit.local.amplitude
-    jacobian = np.asarray(jax.jacfwd(lambda xi: fit.problem.log_expected(scale * xi)[0])(fit.mean))
-    return fit, np.eye(problem.size) + jacobian.T * fit.local.weights @ jacobian
+    fit = approximate(gpcox.CoxProcess(data, k.Matern32(1.0), grain=grain, padding=3), rng)
+    problem, _, scale, *_ = fit.centre
+    jacobian = np.asarray(jax.jacfwd(lambda xi: fit.centre.problem.linearise(scale * xi)[0])(fit.centre.mean))
+    return fit, np.eye(problem.traits.size) + jacobian.T * fit.centre.weights @ jacobian
 
 
 def test_metric_and_its_solves_against_dense_algebra(gaussian, rng):
     fit, dense = gaussian
-    scale, x = fit.local.amplitude, rng.normal(size=len(dense))
+    scale, x = fit.centre.scale, rng.normal(size=len(dense))
     metric = Metric.at(
-        lambda xi: fit.problem.log_expected(scale * xi)[0], fit.mean, np.sqrt(fit.local.weights)
+        lambda xi: fit.centre.problem.linearise(scale * xi)[0], fit.centre.mean, np.sqrt(fit.centre.weights)
     )
     np.testing.assert_allclose(metric(x), dense @ x, atol=1e-10)
     solution, _ = conjugate_gradients(
         metric, jnp.asarray(x), jnp.ones(len(x)), lambda r: r, 1e-22, 200
     )
     np.testing.assert_allclose(solution, np.linalg.solve(dense, x), atol=1e-9)
-    (solved,) = fit.solve([(x, 0.0, 0.0, (1e-22, 0))])
+    (solved,) = fit.solver.solve(fit.centre, [(x, 0.0, 0.0, (1e-22, 0))])
     np.testing.assert_allclose(solved.x, np.linalg.solve(dense, x), atol=1e-9)
-    modes, root = fit.preconditioner[:2]
+    modes, root = fit.solver.preconditioner[:2]
     np.testing.assert_allclose(root @ root.T, np.linalg.inv(dense[np.ix_(modes, modes)]), atol=1e-9)
-    white = fit.residuals(rng, 4000) @ np.linalg.cholesky(dense)
+    white = fit.residuals(rng, 4000).x @ np.linalg.cholesky(dense)
     np.testing.assert_allclose(white.T @ white / 4000, np.eye(len(dense)), atol=0.09)
 
 
 def test_whitening_knows_its_jacobian(gaussian, rng):
     fit, _ = gaussian
-    problem, whitening = fit.problem, Whitening.of(fit)
+    problem, whitening = fit.centre.problem, Whitening.of(fit)
 
     @jax.jit
     def error(u, z):
         excess, point, eta = whitening.evaluate(problem, u, z)
         jacobian = jax.jacfwd(lambda z: whitening.place(problem, u, z).latents)(z)
-        posterior = problem.energy(eta, point.t) - problem.log_prior(point.t)
+        posterior = problem.energy(eta, point.t) + point.t @ point.t / 2
         posterior += point.latents @ point.latents / 2 - jnp.linalg.slogdet(jacobian)[1]
         return posterior - excess - (u @ u + z @ z) / 2
 
-    first, second = (error(np.array([u]), rng.normal(size=problem.size)) for u in (-2.0, 1.5))
+    first, second = (error(np.array([u]), rng.normal(size=problem.traits.size)) for u in (-2.0, 1.5))
     assert first == pytest.approx(float(second), abs=1e-8)
 
 
@@ -104,11 +104,11 @@ MODELS = {
 
 @pytest.mark.parametrize("name", MODELS)
 def test_the_chains_force_against_autodiff_in_numpy_and_compiled(name, x64, rng, monkeypatch):
-    fit = nested.approximate(*start_of(MODELS[name]()), rng, 30, lambda text: None)
-    problem, whitening, table = fit.problem, Whitening.of(fit), Table.of(fit)
-    u, z = rng.normal(size=(2, len(fit.t))), rng.normal(size=(2, problem.size))
-    t = whitening.hyperparameters(u)
-    missed = abs(table.amplitude(t) - fit.amplitude(t)) / fit.amplitude(t).max()
+    fit = approximate(MODELS[name](), rng)
+    problem, whitening, table = fit.centre.problem, Whitening.of(fit), Table.of(fit)
+    u, z = rng.normal(size=(2, len(fit.centre.t))), rng.normal(size=(2, problem.traits.size))
+    t = whitening.parameters(u)
+    missed = abs(table.amplitude(t) - amplitude(problem, t)) / amplitude(problem, t).max()
     assert missed.max() < 0.03
     known = jax.tree.map(jnp.asarray, table)
     monkeypatch.setattr(type(problem), "amplitude", lambda _, t, __: known.amplitude(t))
@@ -122,34 +122,34 @@ def test_the_chains_force_against_autodiff_in_numpy_and_compiled(name, x64, rng,
 @pytest.mark.parametrize("name", MODELS)
 def test_push_and_pull_are_the_jacobian_and_its_transpose(name, x64, rng):
     problem, t = start_of(MODELS[name]())
-    point, change = problem.amplitude(t, problem.spectra(t)) * rng.normal(size=(2, problem.size))
-    weights, tangent = rng.normal(size=problem.bins), problem.log_expected(point)[1]
-    above, below = (problem.log_expected(point + h * change)[0] for h in (1e-5, -1e-5))
-    pushed = problem.push(tangent, change)
+    point, change = problem.amplitude(t, problem.spectra(t)) * rng.normal(size=(2, problem.traits.size))
+    weights, tangent = rng.normal(size=problem.traits.bins), problem.linearise(point)[1]
+    above, below = (problem.linearise(point + h * change)[0] for h in (1e-5, -1e-5))
+    pushed = tangent.apply(change)
     np.testing.assert_allclose(pushed, (above - below) / 2e-5, atol=1e-6)
-    assert problem.pull(tangent, weights) @ change == pytest.approx(weights @ pushed)
+    assert tangent.transpose(weights) @ change == pytest.approx(weights @ pushed)
 
 
 def start_of(model):
-    return model._layout.model, model._start
+    return model._first.layout.model, model._first.t
 
 
 @pytest.mark.parametrize("shape", [(300,), (24, 20)])
-def test_bands_shorten_the_solves_and_know_their_diagonal(shape, x64, rng, monkeypatch):
+def test_packets_shorten_the_solves_and_know_their_diagonal(shape, x64, rng, monkeypatch):
     monkeypatch.setattr(preconditioner, "block_size", lambda *_: 16)
     model = references.model(simulate.problem(shape, 4, 20))
-    fit = nested.approximate(*start_of(model), rng, 50, lambda text: None)
-    matrix = fit.preconditioner(np.eye(fit.problem.size))
+    fit = approximate(model, rng)
+    matrix = fit.solver.preconditioner(np.eye(fit.centre.problem.traits.size))
     np.testing.assert_allclose(matrix, matrix.T, atol=1e-12)
     assert np.linalg.eigvalsh(matrix).min() > 0
     # Waves of opposite frequency err in opposite ways, so only sums over modes are exact.
-    weights = fit.scale
-    assert np.diag(matrix) @ weights == pytest.approx(fit.preconditioner.own_diagonal() @ weights)
-    banded = fit.residuals(np.random.default_rng(1), 1), fit.solves[-1]
-    monkeypatch.setattr(type(fit.problem), "bands", lambda *_: None)
-    fit.refactorise()
-    plain = fit.residuals(np.random.default_rng(1), 1), fit.solves[-1]
-    assert np.std(banded[0] - plain[0]) < 0.1 * np.std(plain[0]) and banded[1] < 0.6 * plain[1]
+    weights = fit.centre.scale
+    assert np.diag(matrix) @ weights == pytest.approx(fit.solver.preconditioner.own_diagonal() @ weights)
+    banded = fit.residuals(np.random.default_rng(1), 1)
+    monkeypatch.setattr(type(fit.centre.jacobian), "packets", lambda *_: None)
+    plain = fit._replace(solver=Solver.at(fit.centre)).residuals(np.random.default_rng(1), 1)
+    assert np.std(banded.x - plain.x) < 0.1 * np.std(plain.x)
+    assert banded.iterations < 0.6 * plain.iterations
 
 
 @pytest.mark.parametrize("flaw", ["none", "bent"])
@@ -161,7 +161,7 @@ def test_compiled_chains_meet_a_reference_even_with_a_bad_table(flaw, monkeypatc
     if flaw == "bent":
         monkeypatch.setattr(Table, "of", bent)
     else:
-        monkeypatch.setattr(chains, "COMPILE_ABOVE", 0)
+        monkeypatch.setattr(settings, "COMPILE_ABOVE", 0)
     fit = references.model(reference("coal")).fit()
     measures = references.measures(reference("coal"), fit.expected_counts(), fit.parameters)
     assert references.passes(measures) and compilations
@@ -296,11 +296,13 @@ def test_a_seed_reproduces_a_fit_that_compiles_nothing(rng, compilations):
 
 
 def test_intervals_are_calibrated():
+    """Half the width would cover 59% at the level of 90%, which is seven standard errors short."""
     import calibration
 
     ranks = calibration.ranks("sparse 1-D", 60, draws=200)
     for name, values in ranks.items():
-        assert stats.kstest(values, "uniform").pvalue > 0.002, name
+        assert calibration.passes(values), name
+        assert not calibration.passes(stats.norm.cdf(2 * stats.norm.ppf(values))), name
 
 
 @pytest.mark.parametrize("padding", [None, 220])

@@ -6,7 +6,7 @@ from scipy import special
 from sklearn.gaussian_process import kernels as sk
 
 from gpcox import kernels as k
-from gpcox.kernels.priors import Prior
+from gpcox.priors.prior import Prior
 
 PAIRS = [
     (k.SquaredExponential(1.0, 0.7), sk.RBF(0.7), 2),
@@ -104,7 +104,7 @@ def test_bad_kernels_are_refused(build, message):
     [dist.LogNormal(1.0, 0.5), dist.Gamma(3.0, 2.0), dist.Uniform(1.0, 4.0), dist.HalfNormal(2.0)],
 )
 def test_a_prior_keeps_its_mean_in_standard_coordinates(law, x64):
-    prior, t = Prior.of("p", law, 0.0, np.inf), np.linspace(-15, 8, 4001)
-    density = np.exp(np.asarray(prior.log_density(jnp.asarray(t))))
+    prior, t = Prior.of("p", law, 0.0, np.inf), np.linspace(-8, 8, 4001)
+    density = np.exp(-(t**2) / 2)
     assert np.average(prior.value(t), weights=density) == pytest.approx(float(law.mean), rel=1e-3)
-    np.testing.assert_allclose(prior.coordinate(prior.value(t[2000:3000])), t[2000:3000], atol=1e-6)
+    np.testing.assert_allclose(prior.coordinate(prior.value(t[1000:3000])), t[1000:3000], atol=1e-6)

@@ -3,11 +3,13 @@
 import numpy as np
 import numpyro.distributions as dist
 import pytest
+from conftest import approximate
 
 import gpcox
-from gpcox import fitting, starts
 from gpcox import kernels as k
-from gpcox.inference import evidence, nested
+from gpcox.inference import optima
+from gpcox.model import starts
+from gpcox.model.search import Search
 from gpcox.posterior.diagnostics import UntrustedFitWarning
 
 X = np.arange(300) + 0.5
@@ -56,9 +58,9 @@ def test_the_verdict_tells_of_an_optimum_that_the_draws_miss():
 
 
 def climb(model):
-    run = fitting.Run(model._specification, model._layout, model._start, None, 0)
+    search = Search(np.random.default_rng(0), 100)
     with np.errstate(all="ignore"):
-        return run, run._climb(100, lambda text: None)
+        return search, search.climb(model._first)
 
 
 @pytest.mark.parametrize("shape", [(40,), (400,), (20, 20)])
@@ -66,17 +68,16 @@ def test_log_determinant_against_dense_algebra(shape, x64, rng):
     counts = rng.poisson(300 * np.exp(np.sin(np.indices(shape).sum(0) / 3))).astype(float)
     counts[rng.random(shape) < 0.1] = np.nan
     data = gpcox.Counts(counts, tuple(np.arange(n + 1.0) for n in shape))
-    problem = gpcox.CoxProcess(data, k.Matern32(1.0, 4.0))._layout.model
-    fit = nested.approximate(problem, np.zeros(0), rng, 50, lambda text: None)
-    rows = fit.problem.push(fit.local.tangent, np.diag(fit.scale)) * np.sqrt(fit.local.weights)
-    dense = np.linalg.slogdet(np.eye(problem.bins) + rows.T @ rows)[1]
-    assert evidence.log_determinant(fit, rng) == pytest.approx(dense, abs=1.5)
+    centre = approximate(gpcox.CoxProcess(data, k.Matern32(1.0, 4.0)), rng).centre
+    rows = centre.jacobian.apply(np.diag(centre.scale)) * np.sqrt(centre.weights)
+    dense = np.linalg.slogdet(np.eye(counts.size) + rows.T @ rows)[1]
+    assert optima.log_determinant(centre, rng) == pytest.approx(dense, abs=1.5)
 
 
 def test_the_mass_of_events_does_not_depend_on_the_grid(x64, rng):
     events = gpcox.Events(100 * rng.beta(2, 4, 500), (0, 100))
     runs = [climb(gpcox.CoxProcess(events, bins=100, grain=grain)) for grain in (4, 13)]
-    coarse, fine = (run._log_mass(fit) for run, fit in runs)
+    coarse, fine = (search.log_mass(attempt) for search, attempt in runs)
     assert coarse == pytest.approx(fine, abs=1)
 
 
@@ -85,7 +86,7 @@ def test_a_second_start_shortens_only_the_axis_that_ripples(x64, rng):
     counts = rng.poisson(20 * np.exp(np.sin(x / 15) + 0.15 * np.sin(y + 7 * rng.random((40, 1)))))
     lengths = tuple(dist.LogNormal(np.log(20), 0.2) for _ in "xy")
     data = gpcox.Counts(counts, (np.arange(41.0),) * 2)
-    run, fit = climb(gpcox.CoxProcess(data, k.Matern32(1.0, lengths)))
-    change = starts.shorter(run.spec, run.layout, fit) - fit.t
+    _, attempt = climb(gpcox.CoxProcess(data, k.Matern32(1.0, lengths)))
+    change = starts.shorter(attempt.layout, attempt.fit) - attempt.t
     assert change[0] == 0
     assert change[1] < -1

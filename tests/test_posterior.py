@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 import tracemalloc
@@ -194,11 +195,11 @@ def test_bad_files_get_clear_errors_and_a_failed_save_loses_nothing(disc, tmp_pa
     disc.save(path)
     whole = path.read_bytes()
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(xr.DataTree, "to_netcdf", lambda _, draft, **__: draft.write_text("x") / 0)
+        patch.setattr(os, "fsync", lambda _: 1 / 0)
         disc.save(path)
     assert path.read_bytes() == whole and list(tmp_path.iterdir()) == [path]
     with h5py.File(path, "r+") as file:
-        file["gpcox"].attrs["format"] = 2
+        file["gpcox"].attrs["format"] = 3
     with pytest.raises(ValueError, match="newer gpcox"):
         gpcox.load(path)
     xr.Dataset({"a": 1}).to_netcdf(tmp_path / "foreign.nc", engine="h5netcdf")

@@ -6,11 +6,12 @@ import numpyro.distributions as dist
 import pytest
 import shapely
 import simulate
+from conftest import approximate
 from scipy.spatial import KDTree
 
 import gpcox
 from gpcox import kernels as k
-from gpcox.inference import nested, shear
+from gpcox.inference import shear
 
 
 def regions(count, typical, seed=0):
@@ -66,20 +67,19 @@ def test_the_shear_knows_its_jacobian(options, x64, rng):
     counts = rng.poisson(5000 * np.exp(np.sin(np.arange(12) / 3))).astype(float)
     counts[4] = np.nan
     model = gpcox.CoxProcess(gpcox.Counts(counts, np.arange(13) * 4), grain=4, **options)
-    fit = nested.approximate(model._layout.model, model._start, rng, 50, lambda text: None)
-    problem, coordinates = fit.problem, jax.device_put(shear.Shear.of(fit, rng))
+    fit = approximate(model, rng)
+    problem, coordinates = fit.centre.problem, jax.device_put(shear.Shear.of(fit, rng))
 
     @jax.jit
     def terms(u, z):
         jacobian = jax.jacfwd(lambda z: coordinates.evaluate(problem, u, z)[1].latents)(z)
         excess, point, eta = coordinates.evaluate(problem, u, z)
-        posterior = problem.energy(eta, point.t) - problem.log_prior(point.t)
-        posterior -= problem.constrain(problem.amplitude(point.t, point.spectra) * point.latents)[1]
+        posterior = problem.energy(eta, point.t) + point.t @ point.t / 2
         posterior += (point.latents @ point.latents - u @ u - z @ z) / 2
         return posterior - excess, jacobian
 
     for side in (-2.0, 1.5):
-        volume, jacobian = terms(np.full(len(fit.t), side), rng.normal(size=problem.size))
+        volume, jacobian = terms(np.full(len(fit.centre.t), side), rng.normal(size=problem.traits.size))
         assert volume == pytest.approx(np.linalg.slogdet(jacobian)[1], abs=0.01)
 
 
@@ -113,9 +113,9 @@ def test_the_tails_land_on_the_sheet(x64, rng):
     counts = np.array([120, 900, np.nan, 4e4, 1e6, 3e5])
     kernel = k.Matern12(dist.LogNormal(0, 0.4), dist.LogNormal(0.7, 0.5))
     model = gpcox.CoxProcess(gpcox.Counts(counts, np.arange(7)), kernel, grain=4)
-    fit = nested.approximate(model._layout.model, model._start, rng, 50, lambda text: None)
-    coordinates, problem = shear.Shear.of(fit, rng), fit.problem
-    positions = zip(rng.normal(size=(500, 2)), rng.normal(size=(500, problem.size)))
+    fit = approximate(model, rng)
+    coordinates, problem = shear.Shear.of(fit, rng), fit.centre.problem
+    positions = zip(rng.normal(size=(500, 2)), rng.normal(size=(500, problem.traits.size)))
     expected = np.exp([coordinates.evaluate(problem, *q)[2] for q in positions])
     scores = np.nanmax(abs(expected - counts) / np.sqrt(counts), axis=1)
     assert (scores > 5).mean() < 0.005

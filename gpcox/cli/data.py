@@ -11,10 +11,10 @@ import pandas as pd
 
 from gpcox.cli import cells
 from gpcox.cli.table import Table
-from gpcox.observations.axes import Axis
-from gpcox.observations.counts import Counts
-from gpcox.observations.events import MAX_BINS, Events, OutsideWindow
-from gpcox.observations.windows import bin_index
+from gpcox.data.axes import Axis
+from gpcox.data.counts import Counts
+from gpcox.data.events import MAX_BINS, Events, OutsideWindow
+from gpcox.data.windows import bin_index
 
 _TIME_NAMES = {"time", "date", "datetime", "timestamp", "year", "t"}
 

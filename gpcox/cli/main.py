@@ -119,11 +119,6 @@ def _check(flags: SimpleNamespace) -> None:
             flags.covariate and flags.forecast,
             "--forecast cannot know future covariates. Add future rows with an empty count.",
         ),
-        (
-            flags.file.resolve()
-            in (flags.out.resolve() / name for name in ("rate.csv", "forecast.csv")),
-            "The results would overwrite FILE. Choose another --out.",
-        ),
     ]
     for broken, message in rules:
         if broken:
@@ -149,8 +144,9 @@ def _use_compilation_cache() -> None:
 
 
 def _fit(flags: SimpleNamespace) -> str:
+    from gpcox.cli import folder, report
     from gpcox.cli.data import load
-    from gpcox.observations.counts import extent, future_bins
+    from gpcox.data.counts import extent, future_bins
     from gpcox.posterior.diagnostics import UntrustedFitWarning
 
     data, covariates, notes = load(flags)
@@ -177,9 +173,8 @@ def _fit(flags: SimpleNamespace) -> str:
     if horizon is not None:
         future_bins(model.data, horizon)  # a mistake should show before the fit, not after
     warnings.simplefilter("ignore", UntrustedFitWarning)  # the summary says so
+    folder.check(flags.out, report.names(model.data, len(flags.season), horizon is not None))
     posterior = model.fit(flags.method, draws=flags.draws, seed=flags.seed)
-    from gpcox.cli import report
-
     return report.write(posterior, flags.out, flags.file.name, notes, split, horizon)
 
 

@@ -7,10 +7,10 @@ import numpy as np
 from matplotlib.widgets import Button, RadioButtons, Slider
 
 from gpcox import kernels
+from gpcox.data.counts import Counts
 from gpcox.exact import Regression
-from gpcox.observations.counts import Counts
+from gpcox.model.process import CoxProcess
 from gpcox.plots.style import BLUE, INK, LEVELS, bands
-from gpcox.process import CoxProcess
 
 KERNELS = {
     "Matern32": {},

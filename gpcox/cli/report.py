@@ -1,7 +1,8 @@
 """Write a fit's tables, figures and HTML report, all or nothing."""
 
 import base64
-import signal
+import dataclasses
+import functools
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -12,10 +13,13 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from gpcox import plots
+from gpcox.cli import folder
+from gpcox.data.counts import Counts
+from gpcox.posterior.diagnostics import headline
 from gpcox.posterior.estimate import Estimate, significant
-from gpcox.results import Posterior
+from gpcox.posterior.posterior import Posterior
 
-MANIFEST = ".gpcox-files"  # what the last run wrote, so that only its own leftovers are removed
+Draw = Callable[[Posterior, Any, Any], Any]
 
 
 def findings(fit: Posterior, split: Any) -> list[str]:
@@ -41,32 +45,41 @@ def findings(fit: Posterior, split: Any) -> list[str]:
     return lines
 
 
-def _figures(
-    fit: Posterior, checks: Any, future: Any
-) -> dict[str, tuple[str, Callable[[Any], Any]]]:
-    """By file name, a caption and what to draw on the figure's axes."""
-    figures: dict[str, Any] = {}
-    if fit.data.frame.time is not None:
-        figures["rate"] = ("The rate over time", lambda ax: plots.rate(fit, ax))
-    if len(fit.grid.shape) > 1:
-        figures["map"] = ("The mean rate", lambda ax: plots.mean_map(fit, ax))
-        figures["uncertainty"] = ("Its uncertainty", lambda ax: plots.uncertainty_map(fit, ax))
-    if future is not None:
-        figures["forecast"] = ("The forecast", lambda ax: plots.forecast(fit, future, ax))
-    for number, group in enumerate((fit.data.groups or ())[:12], 1):
-        figures[f"group{number}"] = (f"Group {group}", lambda ax, g=group: fit.plot(ax, group=g))
-    for name in dict.fromkeys(name for name in fit.terms if name.startswith("season")):
-        period, index = fit.parameters[f"{name}_period"][0], fit.data.frame.time_for("A season")
-        window: list[Any] = [None] * len(fit.grid.shape)
-        end = fit.data.window.bounds[index][1]
-        window[index] = tuple(fit.data.frame.axes[index].decode([end - 2 * period, end]))
-        shown = window[0] if len(window) == 1 else window
-        figures[name] = (
-            "A season",
-            lambda ax, n=name, w=shown: plots.component(fit, n, ax, window=w),
-        )
-    figures["checks"] = ("Checks of the model", lambda f: plots.checks(fit, f, checks))
+def _figures(data: Counts, seasons: int, forecast: bool) -> dict[str, tuple[str, Draw]]:
+    """By file name, a caption and what to draw, given the fit, the axes and the forecast."""
+    figures: dict[str, tuple[str, Draw]] = {}
+    if data.frame.time is not None:
+        figures["rate"] = ("The rate over time", lambda fit, ax, _: plots.rate(fit, ax))
+    if len(data.cuts) > 1:
+        figures["map"] = ("The mean rate", lambda fit, ax, _: plots.mean_map(fit, ax))
+        figures["uncertainty"] = ("Its uncertainty", lambda f, ax, _: plots.uncertainty_map(f, ax))
+    if forecast:
+        figures["forecast"] = ("The forecast", lambda f, ax, future: plots.forecast(f, future, ax))
+    for number, group in enumerate((data.groups or ())[:12], 1):
+        figures[f"group{number}"] = (f"Group {group}", functools.partial(_group, group))
+    for number in range(1, seasons + 1):
+        name = f"season{number}" if seasons > 1 else "season"
+        figures[name] = ("A season", functools.partial(_season, name))
+    figures["checks"] = ("Checks of the model", lambda f, page, _: plots.checks(f, page, f.check()))
     return figures
+
+
+def _group(group: Any, fit: Posterior, ax: Any, _: Any) -> None:
+    fit.plot(ax, group=group)
+
+
+def _season(name: str, fit: Posterior, ax: Any, _: Any) -> None:
+    period, index = fit.parameters[f"{name}_period"][0], fit.data.frame.time_for("A season")
+    window: list[Any] = [None] * len(fit.grid.shape)
+    end = fit.data.window.bounds[index][1]
+    window[index] = tuple(fit.data.frame.axes[index].decode([end - 2 * period, end]))
+    plots.component(fit, name, ax, window=window[0] if len(window) == 1 else window)
+
+
+def names(data: Counts, seasons: int, forecast: bool) -> list[str]:
+    """The files that `write` will make."""
+    figures = [f"{stem}.png" for stem in _figures(data, seasons, forecast)]
+    return ["report.html", "rate.csv", "posterior.nc", *["forecast.csv"] * forecast, *figures]
 
 
 def _to_csv(table: Any, path: Path) -> None:
@@ -84,11 +97,11 @@ def write(
     fit: Posterior, out: Path, source: str, notes: list[str], split: Any, horizon: Any
 ) -> str:
     """Fill the folder `out`, and return a summary for the terminal."""
-    checks, answers = fit.check(), findings(fit, split)
+    answers = findings(fit, split)
     future = None if horizon is None else fit.forecast(horizon)
     if future is not None:
-        total = future.counts.draws.reshape(fit.draws, -1).sum(axis=1)
-        answers.append(repr(Estimate(total, "forecast total", "events")))
+        answers.append(repr(dataclasses.replace(future.total(), name="forecast total")))
+    seasons = sum(f"{name}_period" in fit.parameters for name in fit.components)
     out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out, prefix=".gpcox-") as name:
         draft, images = Path(name), []
@@ -96,12 +109,12 @@ def write(
         if future is not None:
             _to_csv(future.to_frame(), draft / "forecast.csv")
         fit.save(draft / "posterior.nc")
-        for stem, (caption, draw) in _figures(fit, checks, future).items():
+        for stem, (caption, draw) in _figures(fit.data, seasons, future is not None).items():
             tall = stem in ("checks", "map", "uncertainty") or (
                 stem[:5] == "group" and len(fit.grid.shape) > 1
             )
             figure = Figure(figsize=(9, 6.2 if tall else 4), layout="constrained")
-            draw(figure if stem == "checks" else figure.subplots())
+            draw(fit, figure if stem == "checks" else figure.subplots(), future)
             figure.savefig(draft / f"{stem}.png", dpi=130, bbox_inches="tight")
             images.append(
                 (caption, base64.b64encode((draft / f"{stem}.png").read_bytes()).decode())
@@ -114,32 +127,16 @@ def write(
             fit=fit,
             source=source,
             notes=notes,
-            checks=checks,
+            headline=headline(not fit.problems),
             answers=answers,
             images=images,
             parameters=parameters,
         )
         (draft / "report.html").write_text(page, "utf-8")
-        _publish(draft, out)
-    return "\n".join(
-        [*answers, repr(fit.diagnostics), repr(checks), f"Wrote {out / 'report.html'}"]
-    )
-
-
-def _publish(draft: Path, out: Path) -> None:
-    names = sorted(path.name for path in draft.iterdir())
-    if blocked := [name for name in names if (out / name).is_dir()]:
-        raise ValueError(f"{out / blocked[0]} is a folder. Move it, or choose another --out.")
-    manifest = out / MANIFEST
-    stale = set(manifest.read_text().split() if manifest.exists() else ()) - set(names)
-    # The renames take an instant. An interrupt among them would mix two runs.
-    handlers = {sig: signal.signal(sig, signal.SIG_IGN) for sig in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        for name in names:
-            (draft / name).replace(out / name)
-        for name in stale:
-            (out / Path(name).name).unlink(missing_ok=True)
-        manifest.write_text("\n".join(names))
-    finally:
-        for sig, handler in handlers.items():
-            signal.signal(sig, handler)
+        try:
+            folder.publish(draft, out)
+        except ValueError as error:  # a file of the user's appeared during the fit
+            kept = Path(tempfile.mkdtemp(dir=out, prefix="results-"))
+            folder.publish(draft, kept)
+            raise ValueError(f"{error} The new results are in {kept}.") from None
+    return "\n".join([*answers, fit.verdict, f"Wrote {out / 'report.html'}"])

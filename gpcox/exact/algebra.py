@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
 
-from gpcox.arrays import Array
+from gpcox.backend.arrays import Array
 from gpcox.kernels import Kernel
 
 MAX_POINTS = 10_000

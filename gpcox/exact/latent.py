@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.optimize
 
-from gpcox.arrays import Array, in_float64
+from gpcox.backend.arrays import Array, in_float64
 from gpcox.exact import algebra
 from gpcox.kernels import SquaredExponential
 from gpcox.plots import style

@@ -15,12 +15,13 @@ import numpyro.distributions as dist
 import scipy.linalg
 import scipy.optimize
 
-from gpcox.arrays import Array, in_float64
+from gpcox.backend.arrays import Array, in_float64
 from gpcox.exact import algebra
 from gpcox.exact.algebra import Sites
 from gpcox.kernels import Kernel
-from gpcox.kernels.parameters import Domain, Parameters, bind
+from gpcox.kernels.resolve import Domain, resolve
 from gpcox.plots import style
+from gpcox.priors.parameters import Parameters, bind
 
 
 def _noisy(kernel: Kernel, noise: Array, sites: Sites) -> Array:
@@ -80,7 +81,7 @@ class Regression:
         spread = float(np.sqrt((self._centred**2).sum() / max(len(x), 1))) or 1.0
         bounds = [(c.min(), c.max()) if len(c) else (0.0, 1.0) for c in x.T]
         self._table = Parameters()
-        self._kernel = self._table.resolve(kernel, Domain(bounds, [0] * len(bounds), spread))
+        self._kernel = resolve(kernel, Domain(bounds, [0] * len(bounds), spread), self._table)
         if noise is None:
             noise = dist.LogNormal(math.log(0.1 * spread), 1.5)
         elif not isinstance(noise, dist.Distribution):
@@ -98,7 +99,7 @@ class Regression:
     @in_float64
     def _values(self) -> list[Any]:
         """The free parameters at the maximum of the marginal likelihood."""
-        priors, size = self._table.priors, len(self.y)
+        priors, size = [prior.smooth() for prior in self._table.priors], len(self.y)
         if not priors or not size:
             return self._table.values(np.zeros(len(priors)))
         # Padded to a round size, so that one more point seldom compiles anything.
@@ -118,7 +119,7 @@ class Regression:
         # The likelihood has local maxima. Where it is cheap, climb from the best of many starts.
         starts = [
             np.zeros(len(priors)),
-            *self._table.draw(np.random.default_rng(0), 30 * (size <= 1000)),
+            *np.random.default_rng(0).standard_normal((30 * (size <= 1000), len(priors))),
         ]
         if starts[1:]:
             starts = [starts[0], *sorted(starts[1:], key=lambda t: objective(t, False))[:2]]
@@ -130,7 +131,8 @@ class Regression:
             scipy.optimize.minimize(objective, t, jac=True, bounds=bounds, method="L-BFGS-B")
             for t in starts
         ]
-        return self._table.values(min(climbs, key=lambda climb: climb.fun).x)
+        best = min(climbs, key=lambda climb: climb.fun).x
+        return [prior.value(t) for prior, t in zip(priors, best)]
 
     @in_float64
     def optimize(self) -> Regression:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm import trange
 
-from gpcox.arrays import Array
+from gpcox.backend.arrays import Array
 from gpcox.inference.solver import Metric, conjugate_gradients
 from gpcox.inference.standardise import StandardModel
 

@@ -1,4 +1,11 @@
-"""MGVI on the field given the hyperparameters, with Newton steps on their marginal likelihood."""
+"""MGVI on the field given the parameters, with Newton steps on their marginal likelihood.
+
+With `s = d log(amplitude) / dt`, the negative log marginal posterior of `t` has the gradient
+
+    t + d energy / dt - sum over latents of s * (mean^2 + variance - 1).
+
+Its curvature is the "average information" of restricted maximum likelihood.
+"""
 
 import math
 from collections.abc import Callable
@@ -6,15 +13,111 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpcox import cores
-from gpcox.arrays import Array
-from gpcox.inference import devices
-from gpcox.inference.gaussian import Gaussian, Local, average
+from gpcox.backend import devices
+from gpcox.backend.arrays import Array, namespace
+from gpcox.inference import gaussian, settings
+from gpcox.inference.gaussian import Centre, Gaussian, Marginal, Solver
 from gpcox.inference.problem import Problem, Report
+from gpcox.inference.settings import DIFFERENCE
+
+
+class Start(NamedTuple):
+    t: np.ndarray
+    mean: Any = 0.0
+    radius: float = 1.0  # the furthest that one step moves a parameter
+
+
+def approximate(
+    problem: Problem,
+    start: Start,
+    rng: np.random.Generator,
+    limit: int,
+    report: Report = lambda text: None,
+    interrupt: Callable[[Gaussian], bool] = lambda fit: False,
+    precise: bool = False,
+) -> Gaussian:
+    """Fit in at most `limit` iterations, or until `interrupt` says so. A mode must be `precise`."""
+    problem, traits, free = devices.cast(problem, float), problem.traits, len(start.t)
+    mean, scale = start.mean + np.zeros(traits.size), gaussian.amplitude(problem, start.t)
+    centre = Centre(problem, start.t, scale, mean, np.zeros(traits.bins), True).moved()
+    if not np.isfinite(centre.energy):
+        raise ValueError(
+            "The expected counts overflow at the centre of the prior. The intercept is the log "
+            "of a rate per unit of the data's coordinates: check its prior, or leave it out."
+        )
+    marginal = Marginal(np.eye(free), np.zeros((free, traits.size)), np.zeros(free), np.ones(free))
+    fit = Gaussian(centre, Solver.at(centre, precise), marginal, 0.0)
+    large = traits.width >= settings.LARGE
+    count = settings.PROBES[large] * (settings.MODE_PROBES if precise and not large else 1)
+    probes = [(np.sign(a), b) for a, b in (gaussian.noise(problem, rng) for _ in range(count))]
+    guesses: list[Any] = [0.0] * (count + free + 1)
+    walk, near, updates = _Walk(np.zeros(free), np.zeros(free), 1.0, start.radius), False, 0
+    slack = settings.FIRST_SLACK
+    for iteration in range(limit):
+        if near and fit.centre.far:
+            fit = _arrived(fit, precise)
+        elif fit.solver.staleness(fit.centre) > settings.STALE[near]:
+            fit = fit._replace(solver=Solver.at(fit.centre, precise))
+        centre, solver = fit.centre, fit.solver
+        sharpness = np.sqrt(1 + centre.scale**2 * solver.preconditioner.gain)
+        # Where eta is curved and the counts are large, a loose step's error takes many to undo.
+        stiffness = 1 if traits.linear else max(centre.weights.max() / 10, 1)
+        rows = [(-centre.gradient, 0.0, 0.0, (1e-5, settings.NEWTON_TOLERANCE / stiffness))]
+        if near:  # until the mean is near, these would be wasted
+            pulls = _Pulls.at(centre)
+            tight = (settings.TRACE_TOLERANCE * slack * math.sqrt(1 + fit.informed), 0.0)
+            lift = (0.0, np.sqrt(centre.weights) * centre.variance / 2)
+            loose = (1e-8, settings.NEWTON_TOLERANCE)
+            others = [(*p, tight) for p in probes] + [(*p, loose) for p in [*pulls.rows(), lift]]
+            rows += [(a, b, x / sharpness, bound) for (a, b, bound), x in zip(others, guesses)]
+        newton, *solved = solutions = list(solver.solve(centre, rows))
+        diagonal = solver.preconditioner.diagonal * solver.stretch(centre) ** 2
+        informed = min(_determined(problem, diagonal), traits.bins)
+        field_change = math.sqrt(max(-centre.gradient @ newton.x, 0) / (1 + informed))
+        # A Newton step is as good as exact if it barely changes the log rate.
+        seen = np.minimum(centre.weights, 1)
+        bend, change = math.sqrt(seen @ newton.eta**2 / (seen.sum() + 1e-300)), math.inf
+        fit = fit._replace(centre=centre.descended(newton.x), informed=informed)
+        if near:
+            guesses, updates = [solution.x * sharpness for solution in solved], updates + 1
+            fit, gradient = _updated(fit, centre, pulls, diagonal, probes, solved)
+            step = -fit.marginal.covariance @ gradient
+            change = math.sqrt(abs(gradient @ step))
+            tolerance = settings.MODE_CONVERGED if precise else settings.CONVERGED
+            tolerance *= 1 if fit.narrow and not precise else max(1, updates / settings.PATIENCE)
+            converged = max(2 * field_change, change) < tolerance and slack < 10
+            slack = max(0.01 if precise else 1.0, min(slack / 4, 4 * change**2))
+            walk = walk.onward(step * (bend < settings.NEAR[0]), gradient, start.radius)
+            fit = fit._replace(centre=fit.centre.shifted(walk.step), converged=converged)
+        near = bend < settings.NEAR[near]
+        record = {"t": centre.t, "field_change": field_change, "hyper_change": change}
+        record["cg_iterations"] = max(int(solution.iterations) for solution in solutions)
+        fit = fit._replace(history=(*fit.history, record))
+        report(f"iteration {iteration + 1}, change {max(field_change, change):.2g}")
+        if fit.converged:
+            break
+        if interrupt(fit):
+            return fit
+    return _arrived(fit, precise)
+
+
+def _arrived(fit: Gaussian, double: bool) -> Gaussian:
+    """With the true metric, and a preconditioner that is worth its cost from here."""
+    centre = fit.centre.moved(far=False) if fit.centre.far else fit.centre
+    return fit._replace(centre=centre, solver=Solver.at(centre, double))
+
+
+def noise_gradient(problem: Problem, eta: Array, t: Array) -> Array:
+    """The energy's gradient in `t`, with `eta` held."""
+    gradient = namespace(t).zeros_like(t)
+    for unit in np.eye(t.shape[-1], dtype=t.dtype)[list(problem.traits.noise_parameters)]:
+        above, below = (problem.energy(eta, t + sign * DIFFERENCE * unit) for sign in (1, -1))
+        gradient += (above - below)[..., None] / (2 * DIFFERENCE) * unit
+    return gradient
 
 
 class _Pulls(NamedTuple):
-    """How each hyperparameter acts, through the amplitudes and through the likelihood."""
+    """How each parameter acts: on the log amplitudes, and on the bins' log information."""
 
     slopes: Array
     latent: Array
@@ -22,153 +125,78 @@ class _Pulls(NamedTuple):
     data: Array
 
     @classmethod
-    def of(cls, state: Gaussian) -> "_Pulls":
-        slopes, (noise_slopes, residuals) = state.slopes(), state.noise_slopes()
-        return cls(slopes, slopes * state.mean, noise_slopes, residuals / 2)
+    def at(cls, centre: Centre) -> "_Pulls":
+        problem, t, eta = centre.problem, centre.t, centre.eta
+        steps = t + DIFFERENCE * np.eye(len(t))
+        moved = np.reshape([gaussian.amplitude(problem, s) for s in steps], (-1, len(centre.mean)))
+        slopes = (moved / centre.scale - 1) / DIFFERENCE
+        noise_slopes, data = np.zeros((2, len(t), len(eta)))
+        for i in problem.traits.noise_parameters:
+            weights = problem.fisher(eta, t) + 1e-300
+            noise_slopes[i] = ((problem.fisher(eta, steps[i]) + 1e-300) / weights - 1) / DIFFERENCE
+            data[i] = noise_slopes[i] * problem.score(eta, t) / np.sqrt(weights) / 2
+        return cls(slopes, slopes * centre.mean, noise_slopes, data)
 
-
-@cores.quiet()
-def approximate(
-    problem: Problem,
-    t: np.ndarray,
-    rng: np.random.Generator,
-    limit: int,
-    report: Report,
-    interrupt: Callable[[Gaussian], bool] = lambda state: False,
-    radius: float = 1.0,
-) -> Gaussian:
-    """Fit from the start `t`, in at most `limit` iterations, or until `interrupt` says so.
-
-    No step moves a hyperparameter by more than `radius`.
-    """
-    state = Gaussian(devices.cast(problem, float), t)
-    if not np.isfinite(state.local.energy):
-        raise ValueError(
-            "The expected counts overflow at the centre of the prior. The intercept is the log "
-            "of a rate per unit of the data's coordinates: check its prior, or leave it out."
-        )
-    count = 12 if problem.width < 5000 else 4
-    probes = [(np.sign(latent), data) for latent, data in (state.noise(rng) for _ in range(count))]
-    starts: list[Any] = [0.0] * (count + len(t) + 1)
-    walker, near, updates = _Walker(len(t), radius), False, 0
-    slack = 60.0  # on the solves' tolerance, while the hyperparameters have far to go
-    for iteration in range(limit):
-        if near and state.far:
-            state.arrive()
-        elif not iteration or state.staleness() > (0.7 if near else 2.0):
-            state.refactorise()
-        local, t, before = state.local, state.t, len(state.solves)
-        sharpness = np.sqrt(1 + local.amplitude**2 * state.preconditioner.gain)
-        # What a loose solve leaves in the latents is hard to take out again round a sharp bend.
-        accuracy = 1e-3 if problem.linear else 1e-3 / max(local.weights.max() / 10, 1)
-        rows = [(-local.gradient, 0.0, 0.0, (1e-5, accuracy))]
-        if near:  # until the mean is near, these would be wasted
-            pulls = _Pulls.of(state)
-            # An unfinished solve biases the trace, whose own noise is only the root of its size.
-            tight = (0.005 * slack * math.sqrt(1 + state.informed), 0.0)
-            others = [(*probe, tight) for probe in probes]
-            others += [(*pull, (1e-8, 1e-3)) for pull in zip(pulls.latent, pulls.data)]
-            others += [(0.0, np.sqrt(local.weights) * state.variance / 2, (1e-8, 1e-2))]
-            starts = [start / sharpness for start in starts]
-            rows += [(a, b, start, tolerance) for (a, b, tolerance), start in zip(others, starts)]
-        newton, *solved = state.solve(rows)
-        stretch = state.stretch() ** 2
-        diagonal = state.preconditioner.diagonal * stretch
-        state.informed = min(_determined(problem, diagonal), problem.bins)
-        field_change = math.sqrt(max(-local.gradient @ newton.x, 0) / (1 + state.informed))
-        # A Newton step is as good as exact if it barely changes the log rate.
-        seen = np.minimum(local.weights, 1)
-        bend = math.sqrt(seen @ newton.eta**2 / (seen.sum() + 1e-300))
-        hyper_change = math.inf
-        state.step_field(newton.x)
-        if near:
-            starts, updates = [solution.x * sharpness for solution in solved], updates + 1
-            gradient = _update(state, local, pulls, stretch, probes, solved)
-            step = -state.covariance @ gradient
-            hyper_change = math.sqrt(abs(gradient @ step))
-            # The step is still taken, so what remains is a fraction of this.
-            tolerance = 0.25
-            if not state.suffices():
-                tolerance *= max(1, updates / 4)  # exact steps will follow, and finish the job
-            state.converged = max(2 * field_change, hyper_change) < tolerance and slack < 10
-            slack = max(1.0, min(slack / 4, 4 * hyper_change**2))
-            if bend < 0.3 and len(t):
-                state.step_hyperparameters(walker.step(step, gradient))
-        near = bend < (0.6 if near else 0.3)
-        changes = {"field_change": field_change, "hyper_change": hyper_change}
-        state.history.append({"t": t, **changes, "cg_iterations": max(state.solves[before:])})
-        report(f"iteration {iteration + 1}, change {max(changes.values()):.2g}")
-        if state.converged:
-            break
-        if interrupt(state):
-            return state
-    state.arrive()
-    return state
+    def rows(self) -> list[tuple[Array, Array]]:
+        return list(zip(self.latent, self.data))
 
 
 def _determined(problem: Problem, variances: Array) -> float:
     """The number of latents that the data fix. Wide bins make some rough variances exceed 1."""
-    return float(abs((1 - (variances if problem.linear else np.minimum(variances, 1))).sum()))
+    return float(
+        abs((1 - (variances if problem.traits.linear else np.minimum(variances, 1))).sum())
+    )
 
 
-def _update(
-    state: Gaussian, local: Local, pulls: _Pulls, stretch: Array, probes: Any, solved: Any
-) -> Array:
-    """Refresh the variances and the Gaussian of `t`. Return the objective's gradient in `t`."""
+def _updated(
+    fit: Gaussian, old: Centre, pulls: _Pulls, diagonal: Array, probes: Any, solved: Any
+) -> tuple[Gaussian, Array]:
+    """With fresh variances and a fresh Gaussian of `t`; and the objective's gradient in `t`."""
     residuals, responses, lift = solved[: len(probes)], solved[len(probes) : -1], solved[-1].x
-    problem, slopes, diagonal = state.problem, pulls.slopes, state.preconditioner.diagonal * stretch
-    fresh = np.mean([r.eta**2 for r in residuals], axis=0, dtype=float)
-    # Large variances feed back on themselves, and need damping.
-    state.variance = fresh if fresh.max() < 0.5 else (state.variance + np.minimum(fresh, 9)) / 2
+    centre, problem, slopes = fit.centre, old.problem, pulls.slopes
+    variance = np.mean([r.eta**2 for r in residuals], axis=0, dtype=float)
+    if variance.max() > settings.DAMPED_ABOVE:
+        variance = (centre.variance + np.minimum(variance, settings.MOST_VARIANCE)) / 2
     moved = np.reshape([r.x for r in responses], slopes.shape)
-    felt = np.reshape([r.eta for r in responses], pulls.data.shape) * np.sqrt(local.weights)
-    # The "average information" of restricted maximum likelihood.
+    felt = np.reshape([r.eta for r in responses], pulls.data.shape) * np.sqrt(old.weights)
     curvature = pulls.latent @ (pulls.latent - moved).T + pulls.data @ (pulls.data - felt).T
-    steps = 0.05 * np.eye(len(state.t))
-    below, here, above = (problem.log_prior(state.t + sign * steps) for sign in (-1, 0, 1))
-    prior = np.maximum(abs(above - 2 * here + below) / 0.05**2, 0.2) * np.eye(len(steps))
-    values, vectors = np.linalg.eigh(curvature + curvature.T + prior)
-    state.covariance = vectors / np.maximum(abs(values), 0.2) @ vectors.T
+    values, vectors = np.linalg.eigh(curvature + curvature.T + np.eye(len(slopes)))
+    covariance = vectors / np.maximum(abs(values), settings.LEAST_CURVATURE) @ vectors.T
     share = np.maximum(1 - diagonal, 0) / max(_determined(problem, diagonal), 1e-9)
-    state.reach = np.sqrt(np.diag(state.covariance) * (slopes**2 @ share))
-    state.leverage = pulls.noise_slopes @ local.weights / (local.weights.sum() + 1e-300)
+    reach = np.sqrt(np.diag(covariance) * (slopes**2 @ share))
+    leverage = pulls.noise_slopes @ old.weights / (old.weights.sum() + 1e-300)
     # A wider field raises the mean rate, so the mean must fall as the variance grows.
     growth = 2 * slopes @ (diagonal * share)
-    information = 1 + local.amplitude**2 * state.preconditioner.gain
-    foreseen = (2 * pulls.latent + np.outer(state.leverage, state.mean)) / information
-    state.drift = np.sqrt(information) * (2 * moved - foreseen - growth[:, None] * lift)
-    own = average(problem.hyper_gradient, state.local.eta, state.variance, state.t)
-    return own - slopes @ state.mean**2 - _trace(state, slopes, stretch, probes, residuals)
-
-
-def _trace(state: Gaussian, slopes: Array, stretch: Array, probes: Any, residuals: Any) -> Array:
-    """The slopes times the latents' variances less 1, by the steadier of two unbiased estimates.
-
-    One corrects the prior's variances. The other corrects the preconditioner's, and is far the
-    better unless that is poor, as it is for a few regions with huge counts.
-    """
-    known = slopes @ (state.preconditioner.own_diagonal() * stretch - 1)
+    information = 1 + old.scale**2 * fit.solver.preconditioner.gain
+    foreseen = (2 * pulls.latent + np.outer(leverage, centre.mean)) / information
+    response = np.sqrt(information) * (2 * moved - foreseen - growth[:, None] * lift)
+    own = gaussian.average(lambda *a: noise_gradient(problem, *a), centre.eta, variance, centre.t)
+    # The sum of slopes times (variance - 1), by the steadier of two unbiased estimates. One corrects
+    # the preconditioner's variances. The other corrects the prior's, in case those are poor.
+    known = fit.solver.preconditioner.own_diagonal() * fit.solver.stretch(old) ** 2 - 1
     pairs = [(sign, r) for (sign, _), r in zip(probes, residuals)]
-    estimates = [np.array([known + slopes @ (sign * (r.x - r.guess)) for sign, r in pairs])]
-    if not state.problem.linear:
+    estimates = [np.array([slopes @ (known + sign * (r.x - r.guess)) for sign, r in pairs])]
+    if not problem.traits.linear:
         estimates.append(np.array([slopes @ (sign * r.x - 1) for sign, r in pairs]))
-    return min(estimates, key=lambda values: values.var(axis=0).sum()).mean(axis=0)
+    trace = min(estimates, key=lambda values: values.var(axis=0).sum()).mean(axis=0)
+    marginal = Marginal(covariance, response, leverage, reach)
+    fit = fit._replace(centre=centre._replace(variance=variance), marginal=marginal)
+    return fit, centre.t + own - slopes @ centre.mean**2 - trace
 
 
-class _Walker:
-    """Corrects Newton steps for a curvature that is only approximate."""
+class _Walk(NamedTuple):
+    """Corrects Newton steps by the secant rule, since their curvature is only approximate."""
 
-    def __init__(self, size: int, radius: float) -> None:
-        self.last, self.gradient, self.boost = np.zeros(size), np.zeros(size), 1.0
-        self.radius = self.most = radius
+    step: np.ndarray
+    gradient: np.ndarray
+    boost: float
+    radius: float
 
-    def step(self, newton: np.ndarray, gradient: np.ndarray) -> np.ndarray:
-        before, after = self.gradient @ self.last, gradient @ self.last
+    def onward(self, newton: np.ndarray, gradient: np.ndarray, most: float) -> "_Walk":
+        boost, radius, before = self.boost, self.radius, self.gradient @ self.step
         if before < 0:
-            left = after / before  # the share of the slope that the last step left
-            self.boost = float(np.clip(self.boost / np.clip(1 - left, 0.6, 3), 0.1, 3))
-            self.radius = self.radius / 2 if left < -0.7 else min(self.most, self.radius * 1.3)
-        step = self.boost * newton
-        self.last = step / max(1.0, abs(step).max(initial=0) / self.radius)
-        self.gradient = gradient
-        return self.last
+            left = gradient @ self.step / before  # the share of the slope that the last step left
+            boost = float(np.clip(boost / np.clip(1 - left, *settings.SECANT), *settings.BOOST))
+            radius = radius / 2 if left < settings.OVERSHOT else min(most, radius * settings.REGAIN)
+        step = boost * newton
+        return _Walk(step / max(1.0, abs(step).max(initial=0) / radius), gradient, boost, radius)

@@ -1,73 +1,58 @@
-"""All that inference knows about a model, and all that it hands back."""
+"""All that inference knows about a model, and all that it hands back.
+
+Latents `xi` and parameters `t` are standard normal a priori. The coefficients `amplitude(t) * xi`
+give `eta`, one number per observation, on which its likelihood depends. Arrays may be NumPy's or
+JAX's and may have leading axes, except where a method says NumPy.
+"""
 
 import dataclasses
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from gpcox.arrays import Array
+import numpy as np
+
+from gpcox.backend.arrays import Array
 
 Report = Callable[[str], None]  # called once per step, with a few words on where the fit stands
 
 
+class Jacobian(Protocol):
+    """`J`, of `eta` in the coefficients. `W` is `diag(weights)`."""
+
+    def apply(self, change: Array) -> Array: ...
+
+    def transpose(self, weights: Array) -> Array: ...
+
+    def gain(self, weights: np.ndarray) -> np.ndarray:
+        """Roughly the diagonal of `J'WJ`."""
+
+    def grams(self, weights: np.ndarray, modes: np.ndarray) -> list[tuple[Array, Array]]:
+        """Any quick blocks of `J'WJ`, with zeros between them: (places in `modes`, block)."""
+
+    def packets(self, weights: np.ndarray, information: np.ndarray) -> Any:
+        """None, or a rough covariance of the last latents: callable, with `size` and `diagonal`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Traits:
+    size: int  # the number of latents
+    bins: int  # the length of eta
+    width: int  # that of the longest array that one draw needs
+    linear: bool  # whether eta is linear in the coefficients
+    watched: tuple[int, ...]  # the latents that stand for named coefficients
+    noise_parameters: tuple[int, ...]  # the parameters of the likelihoods
+
+
 class Problem(Protocol):
-    """A pytree with standard-normal latents `xi` and standardised hyperparameters `t`.
-
-    The coefficients `amplitude * xi` give one log expected count, `eta`, per bin. Arrays may be
-    NumPy's or JAX's, and may have leading axes, except in `gain`, `grams` and `bands`.
-    """
-
     @property
-    def size(self) -> int:
-        """The number of latents."""
-
-    @property
-    def bins(self) -> int: ...
-
-    @property
-    def width(self) -> int:
-        """The length of the longest array that one draw needs."""
-
-    @property
-    def noise_parameters(self) -> list[int]:
-        """The hyperparameters of the likelihood."""
-
-    @property
-    def linear(self) -> bool:
-        """Whether `eta` is linear in the coefficients."""
-
-    @property
-    def gaussian_suffices(self) -> bool:
-        """False if the model has parts that the Gaussian approximation leaves out."""
-
-    def tolerates_float32(self, information: Array, weights: Array) -> bool:
-        """Whether rounding to single precision would be lost in the posterior's own spread."""
+    def traits(self) -> Traits: ...
 
     def spectra(self, t: Array) -> tuple[Array, ...]:
         """The amplitudes, term by term, without the repeats that symmetry implies."""
 
-    def amplitude(self, t: Array, spectra: tuple[Array, ...]) -> Array:
-        """The prior standard deviation of each coefficient."""
+    def amplitude(self, t: Array, spectra: tuple[Array, ...]) -> Array: ...
 
-    def log_expected(self, coefficients: Array) -> tuple[Array, Any]:
-        """`eta`, and the tangent from which `push` and `pull` get its Jacobian `J`."""
-
-    def push(self, tangent: Any, change: Array) -> Array:
-        """`J change`"""
-
-    def pull(self, tangent: Any, weights: Array) -> Array:
-        """`J' weights`"""
-
-    def gain(self, weights: Array) -> Array:
-        """Roughly the diagonal of `J' diag(weights) J`."""
-
-    def grams(self, weights: Array, modes: Array) -> list[tuple[Array, Array]]:
-        """Quick blocks of that matrix, with zeros between them: (places in `modes`, block)."""
-
-    def bands(self, weights: Array, information: Array) -> Any:
-        """None, or a rough covariance of the last latents that follows `weights` through space.
-
-        It is a callable pytree with a `size` and a `diagonal()`.
-        """
+    def linearise(self, coefficients: Array) -> tuple[Array, Jacobian]: ...
 
     def energy(self, eta: Array, t: Array) -> Array:
         """The negative log likelihood, up to a constant."""
@@ -75,22 +60,13 @@ class Problem(Protocol):
     def score(self, eta: Array, t: Array) -> Array:
         """The log likelihood's gradient in `eta`."""
 
-    def fisher(self, eta: Array, t: Array) -> Array:
-        """Each bin's Fisher information about its `eta`."""
+    def fisher(self, eta: Array, t: Array) -> Array: ...
 
-    def log_prior(self, t: Array) -> Array: ...
-
-    def hyper_gradient(self, eta: Array, t: Array) -> Array:
-        """The gradient in `t` of the energy less the log prior, with `eta` held."""
-
-    def constrain(self, coefficients: Array) -> tuple[Array, Array]:
-        """The coefficients within their bounds, and the log ratio of their prior to the normal."""
-
-    def pull_constraints(self, scale: Array, latents: Array, gradient: Array) -> Array:
-        """Take an energy's gradient back through `constrain`, in place, less the log ratio's."""
+    def tolerates_float32(self, information: np.ndarray, weights: np.ndarray) -> bool:
+        """Whether rounding to single precision would be lost in the posterior's own spread."""
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class Draws:
     """Draws of a problem's unknowns, each with the draws on its first axis."""
 

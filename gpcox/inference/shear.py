@@ -2,7 +2,12 @@
 
 Such a count pins the log of a sum of exponentials, so the posterior is a thin, curved sheet that
 no linear map straightens. Here the part of `z` that the bins do not see is placed first. The part
-that they do see is then moved onto the sheet. That move is a shear, which keeps volume.
+that they do see is then moved onto the sheet. That move is a shear, which keeps volume. With `R` the
+Jacobian in latents, in units of the noise, and `L L' = R R' + I`,
+
+    xi = z + R' (w - L'^-1 (L + I)^-1 R z),   where  w = target - eta(z - P z + R' w)
+
+and `P` projects onto the rows of `R`.
 """
 
 from __future__ import annotations
@@ -14,23 +19,21 @@ import jax.scipy.linalg
 import numpy as np
 import scipy.linalg
 
-from gpcox.arrays import Array, namespace
-from gpcox.inference.gaussian import Gaussian
+from gpcox.backend.arrays import Array, namespace
+from gpcox.inference import settings
+from gpcox.inference.gaussian import Gaussian, amplitude
 from gpcox.inference.problem import Problem
 from gpcox.inference.whitening import Point, differentiate, excess_at
-
-MAX_BINS = 160  # every gradient factorises matrices of this size
-_CLASSES = 96  # of latents, at most
 
 
 def helps(fit: Gaussian, residuals: np.ndarray) -> bool:
     """Whether the Gaussian's own draws miss the sheet by far, and the bins are few."""
-    problem, local = fit.problem, fit.local
-    few = 0 < np.count_nonzero(local.weights) <= MAX_BINS and problem.width < 30_000
-    if problem.linear or problem.noise_parameters or not few:
+    centre, traits = fit.centre, fit.centre.problem.traits
+    few = 0 < np.count_nonzero(centre.weights) <= settings.SHEAR_BINS
+    if traits.linear or traits.noise_parameters or not few or traits.width >= settings.SHEAR_WIDTH:
         return False
-    eta = problem.log_expected(fit.scale * (fit.mean + residuals))[0]
-    miss = np.sqrt(local.weights) * (eta - problem.push(local.tangent, fit.scale * residuals))
+    eta = centre.problem.linearise(centre.scale * (centre.mean + residuals))[0]
+    miss = np.sqrt(centre.weights) * (eta - centre.jacobian.apply(centre.scale * residuals))
     return bool(miss.std(axis=0).max() > 1)
 
 
@@ -53,27 +56,28 @@ class Shear(NamedTuple):
 
     @classmethod
     def of(cls, fit: Gaussian, rng: np.random.Generator) -> Shear:
-        problem, local, bins = fit.problem, fit.local, np.flatnonzero(fit.local.weights)
-        sharpness, scale = np.sqrt(local.weights[bins]), fit.scale + 1e-100
-        units = sharpness[:, None] * (bins[:, None] == np.arange(problem.bins))
-        rows = problem.pull(local.tangent, units)
-        surprise = problem.score(local.eta, fit.t)[bins] / sharpness
+        problem, t, scale, mean, *_ = centre = fit.centre
+        bins = np.flatnonzero(centre.weights)
+        sharpness = np.sqrt(centre.weights[bins])
+        units = sharpness[:, None] * (bins[:, None] == np.arange(problem.traits.bins))
+        rows = centre.jacobian.transpose(units)
+        surprise = problem.score(centre.eta, t)[bins] / sharpness
         leaders, classes = _classify(fit)
         parts = (rows[:, classes == i] * scale[classes == i] for i in range(len(leaders)))
         shear = cls(
-            *(fit.t, np.linalg.cholesky(fit.covariance), bins, sharpness),
-            *(sharpness * local.eta[bins] + surprise, rows @ (scale * fit.mean) + surprise),
+            *(t, np.linalg.cholesky(fit.marginal.covariance), bins, sharpness),
+            *(sharpness * centre.eta[bins] + surprise, rows @ (scale * mean) + surprise),
             *(rows, scale, classes, leaders, np.array([part @ part.T for part in parts])),
-            np.arange(3),
+            np.arange(settings.SHEAR_CORRECTIONS[0]),
         )
         # Chains cannot enter the tails unless these too are put on the sheet.
-        u, z = (1.25 * rng.standard_normal((24, n)) for n in (len(fit.t), problem.size))
+        u, z = (1.25 * rng.standard_normal((24, n)) for n in (len(t), len(mean)))
 
         def places(shear: Shear) -> Array:
             return np.array([shear.evaluate(problem, *q)[2][bins] for q in zip(u, z)]) * sharpness
 
         here = places(shear)
-        while len(shear.corrections) < 40:
+        while len(shear.corrections) < settings.SHEAR_CORRECTIONS[1]:
             finer = shear._replace(corrections=np.arange(np.ceil(1.5 * len(shear.corrections))))
             there = places(finer)
             if (abs(there - here).max(axis=1) < 1).mean() > 0.9:
@@ -105,7 +109,7 @@ class Shear(NamedTuple):
 
         def correct(state: Any, done: Array) -> tuple[Any, None]:
             weights, misses, goals = state
-            eta = problem.log_expected(scale * (z + lift(weights - projection)))[0][self.bins]
+            eta = problem.linearise(scale * (z + lift(weights - projection)))[0][self.bins]
             miss = self.target - self.sharpness * eta - weights
             goal = weights + solve(noisy, miss)
             # Anderson's mixing with the last two steps makes up for keeping the mean's Jacobian.
@@ -126,10 +130,9 @@ class Shear(NamedTuple):
         # A root of the linearised posterior's covariance, of determinant 1 / det(noisy).
         narrowing = algebra.solve_triangular(noisy + eye, seen, lower=True)
         latents = z + lift(state[0] - algebra.solve_triangular(noisy, narrowing, "T", lower=True))
-        coefficients, log_weight = problem.constrain(scale * latents)
-        eta, log_volume = problem.log_expected(coefficients)[0], -xp.log(noisy.diagonal()).sum()
+        eta, log_volume = problem.linearise(scale * latents)[0], -xp.log(noisy.diagonal()).sum()
         point = Point(t, latents, spectra)
-        return excess_at(problem, u, z, point, eta) - log_weight - log_volume, point, eta
+        return excess_at(problem, u, z, point, eta) - log_volume, point, eta
 
     def with_force(self, problem: Problem, u: Array, z: Array, table: None) -> Any:
         # On a CPU, two of JAX's batched factorisations can wait for each other's threads for ever.
@@ -144,11 +147,12 @@ class Shear(NamedTuple):
 
 def _classify(fit: Gaussian) -> tuple[np.ndarray, np.ndarray]:
     """One latent of each class, and each latent's class."""
-    reach = 2 * np.diag(np.sqrt(np.diag(fit.covariance)))
-    moved = fit.amplitude(fit.t + np.r_[reach, -reach, np.zeros((1, len(fit.t)))])
-    growth, step = np.log((moved + 1e-200) / (fit.scale + 1e-100)), 0.002
+    problem, t, scale, *_ = fit.centre
+    reach = 2 * np.diag(np.sqrt(np.diag(fit.marginal.covariance)))
+    moved = amplitude(problem, t + np.r_[reach, -reach, np.zeros((1, len(t)))])
+    growth, step = np.log(moved / scale), 0.002
     while True:
         _, leaders, classes = np.unique(np.round(growth / step), True, True, axis=1)
-        if len(leaders) <= _CLASSES:
+        if len(leaders) <= settings.SHEAR_CLASSES:
             return leaders, classes.ravel()
         step *= 1.5

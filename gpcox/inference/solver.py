@@ -6,7 +6,7 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from gpcox.arrays import Array, namespace, while_loop
+from gpcox.backend.arrays import Array, namespace, while_loop
 
 Linear = Callable[[Array], Array]
 

@@ -15,7 +15,7 @@ from jax.scipy.stats import norm
 from numpyro import handlers
 from numpyro.primitives import Messenger
 
-from gpcox.arrays import Array
+from gpcox.backend.arrays import Array
 
 _WRAPPERS = (dist.Independent, dist.ExpandedDistribution, dist.MaskedDistribution)
 _TAIL = 5.0  # further out, the normal's cdf rounds to 0 or 1 in single precision
@@ -62,8 +62,10 @@ def from_normal(distribution: Any, z: Array) -> Array:
     return to_value(u - (step - jax.lax.stop_gradient(step)) + slope * (z - inner))
 
 
-def _parameters(d: Any) -> list[tuple[Array, Array]]:
+def _parameters(d: Any, value: Array) -> list[tuple[Array, Array]]:
     """An observation's parameters, each with its Fisher information."""
+    if hasattr(d, "likelihood"):  # one of a Cox process's
+        return [(jnp.log(d.rate), d.likelihood.fisher(value, jnp.log(d.rate)))]
     if isinstance(d, dist.Poisson):
         return [(jnp.log(d.rate), d.rate)]
     if type(d) is dist.Normal:
@@ -162,7 +164,7 @@ class StandardModel:
                 )
                 weight, d = weight * mask.reshape(mask.shape + (1,) * d.event_dim), d.base_dist
             try:
-                pairs = _parameters(d)
+                pairs = _parameters(d, site["value"])
             except NotImplementedError:
                 raise ValueError(
                     f"MGVI cannot handle the {type(d).__name__} observation at the site "

@@ -5,21 +5,23 @@ The accept step uses the true amplitudes, so an error here costs time but no acc
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
 import scipy.linalg
 
-from gpcox import cores
-from gpcox.arrays import Array, namespace
-from gpcox.inference.gaussian import Gaussian
+from gpcox.backend import cores
+from gpcox.backend.arrays import Array, namespace
+from gpcox.inference import settings
+from gpcox.inference.gaussian import Gaussian, amplitude
 
 
 class Table(NamedTuple):
-    """The log amplitudes as a sum of piecewise-linear curves, one in each hyperparameter."""
+    """The log amplitudes as a sum of piecewise-linear curves, one in each parameter."""
 
-    scale: Array  # the amplitudes at the fitted hyperparameters
-    low: Array  # by hyperparameter: its first knot,
+    scale: Array  # the amplitudes at the fitted parameters
+    low: Array  # by parameter: its first knot,
     step: Array  # the distance between its knots,
     pieces: Array  # their number less one,
     first: Array  # and the first one's row
@@ -28,28 +30,32 @@ class Table(NamedTuple):
 
     @classmethod
     def of(cls, fit: Gaussian) -> Table:
-        reach, gain = 6 * np.sqrt(np.diag(fit.covariance)), fit.preconditioner.gain
+        problem, t, scale, *_ = fit.centre
+        reach = settings.TABLE_REACH * np.sqrt(np.diag(fit.marginal.covariance))
+        gain, at = fit.solver.preconditioner.gain, functools.partial(amplitude, problem)
         # The energy errs by the step's square, times the root of the number of informed modes.
         wanted = np.ceil(5 * reach * (1 + fit.informed) ** 0.25)
-        pieces = 2 * np.clip(wanted, 2, np.clip(5e6 // len(gain), 4, 40)).astype(np.int32)
+        pieces = 2 * np.clip(wanted, 2, np.clip(settings.TABLE_VALUES // len(gain), 4, 40)).astype(
+            np.int32
+        )
         # Far weaker modes than this exert no force, and are often only rounding noise.
-        floor = 1e-5 * np.minimum(1 / (gain + 1e-300), fit.scale.max() ** 2) + 1e-300
+        floor = 1e-5 * np.minimum(1 / (gain + 1e-300), 1.0) + 1e-300
         rows, patterns = [np.zeros((0, 0))], [np.zeros((0, len(gain)))]
         for line, count in zip(np.diag(reach), pieces):
-            knots = fit.t + np.linspace(-line, line, count + 1)
+            knots = t + np.linspace(-line, line, count + 1)
             batches = np.array_split(knots, min(count + 1, 1 + count * len(gain) // cores.PIECE))
-            power = np.concatenate(cores.each(fit.amplitude, batches)) ** 2
-            curve = np.log((power + floor) / (fit.scale**2 + floor)) / 2
+            power = np.concatenate(cores.each(at, batches)) ** 2
+            curve = np.log((power + floor) / (scale**2 + floor)) / 2
             # Where it matters, a curve lies along very few patterns over the latents.
             values, vectors = np.linalg.eigh(curve * np.minimum(power.max(0) * gain, 1) @ curve.T)
             rows.append(vectors[:, values > 1e-3])
             patterns.append(rows[-1].T @ curve)
         first = np.cumsum(pieces + 1, dtype=np.int32) - pieces - 1
         arrays = (scipy.linalg.block_diag(*rows), np.concatenate(patterns))
-        return cls(fit.scale, fit.t - reach, 2 * reach / pieces, pieces, first, *arrays)
+        return cls(scale, t - reach, 2 * reach / pieces, pieces, first, *arrays)
 
     def _pieces(self, t: Array) -> tuple[Array, Array]:
-        """By hyperparameter, the weights of the patterns and their slopes."""
+        """By parameter, the weights of the patterns and their slopes."""
         xp, place = namespace(t), (t - self.low) / self.step
         index = xp.minimum(xp.maximum(place.astype(np.int32), 0), self.pieces - 1)
         left = self.rows[self.first + index]

@@ -6,9 +6,29 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gpcox.arrays import Array, namespace, while_loop
-from gpcox.inference import devices
+from gpcox.backend import devices
+from gpcox.backend.arrays import Array, namespace, while_loop
+from gpcox.inference import settings
+from gpcox.inference.problem import Problem
 from gpcox.inference.whitening import Point
+
+
+class Target(NamedTuple):
+    problem: Problem
+    coordinates: Any  # a Whitening or a Shear
+    table: Any  # of amplitudes; if None, JAX differentiates the true ones
+    watched: Array  # a few bins
+
+
+class Info(NamedTuple):
+    """Of each chain's step, under the names that ArviZ knows."""
+
+    acceptance_rate: Array
+    moved: Array
+    diverging: Array
+    n_steps: Array
+    energy: Array
+    step_size: Array
 
 
 class State(NamedTuple):
@@ -24,12 +44,12 @@ def _square(tree: Any) -> Array:
 
 
 @devices.batched
-def hamiltonian(shared: Any, chains: Any) -> tuple[State, dict[str, Array]]:
+def hamiltonian(shared: Any, chains: Any) -> tuple[State, Info]:
     """Hamiltonian Monte Carlo that follows the standard normal exactly, by rotation.
 
     Only the posterior's departure from it limits the step, however many latents there are.
     """
-    problem, whitening, table, watched, steps = shared
+    problem, coordinates, table, watched, steps = shared
     start, momentum, angle, threshold = chains
     xp, angle = namespace(angle), angle[:, None]
     cos, sin = xp.cos(angle), xp.sin(angle)
@@ -42,12 +62,12 @@ def hamiltonian(shared: Any, chains: Any) -> tuple[State, dict[str, Array]]:
 
     def step(carry: Any) -> Any:
         done, q, p = carry
-        return done + 1, *rotate(q, kick(p, whitening.force(problem, *q, table), angle))
+        return done + 1, *rotate(q, kick(p, coordinates.force(problem, *q, table), angle))
 
     first = rotate(start.position, kick(momentum, start.gradient, angle / 2))
     carry: Any = (1, *first)
     _, q, p = while_loop(lambda carry: carry[0] < steps, step, carry)
-    excess, point, eta, gradient = whitening.with_force(problem, *q, table)
+    excess, point, eta, gradient = coordinates.with_force(problem, *q, table)
     end = State(q, excess, gradient, point, eta[:, watched])
     error = excess - start.excess + _square((q, kick(p, gradient, angle / 2)))
     error -= _square((start.position, momentum))
@@ -57,16 +77,17 @@ def hamiltonian(shared: Any, chains: Any) -> tuple[State, dict[str, Array]]:
     def choose(new: Array, old: Array) -> Array:
         return xp.where(moved.reshape(-1, *[1] * (new.ndim - 1)), new, old)
 
-    stats = {"acceptance_rate": xp.exp(-xp.maximum(error, 0)), "moved": moved}
-    return jax.tree.map(choose, end, start), stats
+    acceptance, counts = xp.exp(-xp.maximum(error, 0)), xp.full(moved.shape, steps)
+    info = Info(acceptance, moved, error > settings.DIVERGENT, counts, start.excess, angle[:, 0])
+    return jax.tree.map(choose, end, start), info
 
 
 @devices.batched
-def no_u_turn(shared: Any, chains: Any) -> tuple[State, dict[str, Array]]:
+def no_u_turn(shared: Any, chains: Any) -> tuple[State, Info]:
     return jax.vmap(_no_u_turn, (None, 0))(shared, chains)
 
 
-def _no_u_turn(shared: Any, chain: Any) -> tuple[State, dict[str, Array]]:
+def _no_u_turn(shared: Any, chain: Any) -> tuple[State, Info]:
     """NumPyro's No-U-Turn sampler, with gradients by JAX."""
     from numpyro.infer.hmc_util import (
         IntegratorState,
@@ -76,11 +97,11 @@ def _no_u_turn(shared: Any, chain: Any) -> tuple[State, dict[str, Array]]:
     )
 
     start, momentum, size, seed = chain
-    problem, whitening, _, watched, depth = shared
+    problem, coordinates, _, watched, depth = shared
     cut = len(start.position[0])
 
     def potential(q: Array) -> Array:
-        return whitening.evaluate(problem, q[:cut], q[cut:])[0] + q @ q / 2
+        return coordinates.evaluate(problem, q[:cut], q[cut:])[0] + q @ q / 2
 
     q = jnp.concatenate(start.position)
     origin = IntegratorState(
@@ -97,14 +118,9 @@ def _no_u_turn(shared: Any, chain: Any) -> tuple[State, dict[str, Array]]:
         max_tree_depth=(depth, 10),
     )
     position = (tree.z_proposal[:cut], tree.z_proposal[cut:])
-    excess, point, eta, gradient = whitening.with_force(problem, *position, None)
+    excess, point, eta, gradient = coordinates.with_force(problem, *position, None)
     excess = jnp.where(jnp.isnan(excess), jnp.inf, excess)
     state = State(position, excess, gradient, point, eta[watched])
-    return state, {
-        "acceptance_rate": tree.sum_accept_probs / jnp.maximum(tree.num_proposals, 1),
-        "moved": (tree.z_proposal != q).any(),
-        "diverging": tree.diverging,
-        "n_steps": tree.num_proposals,
-        "energy": tree.z_proposal_energy,
-        "step_size": size,
-    }
+    acceptance = tree.sum_accept_probs / jnp.maximum(tree.num_proposals, 1)
+    moved, energy = (tree.z_proposal != q).any(), tree.z_proposal_energy
+    return state, Info(acceptance, moved, tree.diverging, tree.num_proposals, energy, size)

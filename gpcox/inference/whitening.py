@@ -1,7 +1,10 @@
 """Coordinates `(u, z)` in which the whole posterior is nearly a standard normal.
 
-`u` stands for the hyperparameters and `z` for the field. The map is exact and has a known
-Jacobian, so a poor fit costs a sampler time but no accuracy.
+`u` stands for the parameters and `z` for the field. The map is exact and has a known
+Jacobian, so a poor fit costs a sampler time but no accuracy. With amplitudes `a(t)`, gain `g` and
+`w = (1 + a^2 g)^(-1/2)`, mode by mode,
+
+    t = centre + spread u,    xi = w (a w source + response (t - anchor) + root z).
 """
 
 from __future__ import annotations
@@ -12,9 +15,11 @@ import jax
 import numpy as np
 import scipy.linalg
 
-from gpcox.arrays import Array, namespace, with_columns
+from gpcox.backend.arrays import Array, namespace, with_columns
+from gpcox.inference import settings
 from gpcox.inference.gaussian import Gaussian
-from gpcox.inference.problem import Problem
+from gpcox.inference.nested import noise_gradient
+from gpcox.inference.problem import Jacobian, Problem
 from gpcox.inference.table import Table
 
 
@@ -27,8 +32,8 @@ class Point(NamedTuple):
 def excess_at(problem: Problem, u: Array, z: Array, point: Point, eta: Array) -> Array:
     """The negative log posterior at the `point`, less the standard normal's at `(u, z)`."""
     xp, (t, latents, _) = namespace(u, z), point
-    prior = (xp.vecdot(latents - z, latents + z) - xp.vecdot(u, u)) / 2
-    return problem.energy(eta, t) + prior - problem.log_prior(t)
+    prior = xp.vecdot(latents - z, latents + z) + xp.vecdot(t - u, t + u)
+    return problem.energy(eta, t) + prior / 2
 
 
 def differentiate(evaluate: Any, problem: Problem, u: Array, z: Array) -> Any:
@@ -61,7 +66,7 @@ class Whitening(NamedTuple):
     gain: Array
     sharpness: Array  # the root of the metric's diagonal at the anchor
     source: Array  # the mean is amplitude * source / diagonal, mode by mode
-    drift: Array  # and this is what that misses, to first order in t
+    response: Array  # and this is what that misses, to first order in t
     leverage: Array  # of t on the log of the gain
     modes: Array
     root: Array
@@ -69,17 +74,17 @@ class Whitening(NamedTuple):
 
     @classmethod
     def of(cls, fit: Gaussian) -> Whitening:
-        modes, root, diagonal, gain, _ = fit.preconditioner
-        scale = fit.scale
+        modes, root, diagonal, gain, _ = fit.solver.preconditioner
+        (_, t, scale, mean, *_), marginal = fit.centre, fit.marginal
         information = 1 + scale**2 * gain
         sharpness = np.sqrt(information)
-        source = fit.mean * information / np.where(scale > 0, scale, 1)
-        span = 4 * np.sqrt(np.diag(fit.covariance))
+        source = mean * information / scale
+        span = settings.TRUSTED_SPAN * np.sqrt(np.diag(marginal.covariance))
         seen = (1 / diagonal[modes] - 1) / np.maximum(information[modes] - 1, 1e-9)
         freedom = np.clip(1 - seen, 0, 0.99) @ root**2
-        spread, root = np.linalg.cholesky(fit.covariance), sharpness[modes, None] * root
-        mean = (source, fit.drift, fit.leverage)
-        return cls(fit.t, spread, fit.t, span, gain, sharpness, *mean, modes, root, freedom)
+        spread, root = np.linalg.cholesky(marginal.covariance), sharpness[modes, None] * root
+        following = (source, marginal.response, marginal.leverage)
+        return cls(t, spread, t, span, gain, sharpness, *following, modes, root, freedom)
 
     def whiten(self, residuals: np.ndarray) -> np.ndarray:
         """The `z` of residuals drawn at the anchor."""
@@ -89,7 +94,7 @@ class Whitening(NamedTuple):
         ).T
         return z
 
-    def hyperparameters(self, u: Array) -> Array:
+    def parameters(self, u: Array) -> Array:
         return self.centre + u @ self.spread.T
 
     def _map(self, t: Array, scale: Array, z: Array) -> _Parts:
@@ -106,11 +111,11 @@ class Whitening(NamedTuple):
         lean = boosted * width * self.source
         white = with_columns(z.copy(), self.modes, inner @ self.root.T)
         white += lean
-        white += (self.span * bend) @ self.drift
+        white += (self.span * bend) @ self.response
         return _Parts(width * white, free, width, lean, shrink, room, inner, bend)
 
     def place(self, problem: Problem, u: Array, z: Array) -> Point:
-        t = self.hyperparameters(u)
+        t = self.parameters(u)
         spectra = problem.spectra(t)
         return Point(t, self._map(t, problem.amplitude(t, spectra), z).latents, spectra)
 
@@ -132,7 +137,7 @@ class Whitening(NamedTuple):
         """The gradient alone, with the amplitudes too from the `table` if there is one."""
         if table is None:
             return self.with_force(problem, u, z, None)[3]
-        path = self._forward(problem, z, (t := self.hyperparameters(u)), table.amplitude(t))[0]
+        path = self._forward(problem, z, (t := self.parameters(u)), table.amplitude(t))
         return self._back(problem, table, (u, z), *path)
 
     def table_error(self, problem: Problem, u: Array, z: Array, table: Table) -> Array:
@@ -140,18 +145,17 @@ class Whitening(NamedTuple):
 
     def _forward(self, problem: Problem, z: Array, t: Array, scale: Array) -> Any:
         parts = self._map(t, scale, z)
-        coefficients, log_weight = problem.constrain(scale * parts.latents)
-        return (scale, parts, *problem.log_expected(coefficients)), log_weight
+        return scale, parts, *problem.linearise(scale * parts.latents)
 
     def _evaluate(self, problem: Problem, u: Array, z: Array, table: Table | None) -> Any:
-        xp, t = namespace(u, z), self.hyperparameters(u)
+        xp, t = namespace(u, z), self.parameters(u)
         spectra = problem.spectra(t)
         scale = problem.amplitude(t, spectra) if table is None else table.amplitude(t)
-        path, log_weight = self._forward(problem, z, t, scale)
+        path = self._forward(problem, z, t, scale)
         _, parts, eta, _ = path
         log_volume = xp.log(parts.width * self.sharpness).sum(-1) + xp.log(parts.room).sum(-1)
         point = Point(t, parts.latents, spectra)
-        return excess_at(problem, u, z, point, eta) - log_weight - log_volume, point, eta, path
+        return excess_at(problem, u, z, point, eta) - log_volume, point, eta, path
 
     def _back(
         self,
@@ -161,12 +165,11 @@ class Whitening(NamedTuple):
         scale: Array,
         parts: _Parts,
         eta: Array,
-        tangent: Any,
+        jacobian: Jacobian,
     ) -> tuple[Array, Array]:
         """The chain rule through `_map`. Each `by_x` is the energy's gradient in `x`."""
-        (u, z), xi, t = position, parts.latents, self.hyperparameters(position[0])
-        by_coefficient = problem.pull(tangent, -problem.score(eta, t))
-        by_own = scale * problem.pull_constraints(scale, xi, by_coefficient)
+        (u, z), xi, t = position, parts.latents, self.parameters(position[0])
+        by_own = scale * jacobian.transpose(-problem.score(eta, t))
         by_xi = xi + by_own
         by_white = parts.width * by_xi
         by_inner = by_white.take(self.modes, -1) @ self.root
@@ -175,9 +178,9 @@ class Whitening(NamedTuple):
         by_log_width = by_xi * xi + by_log_lean - 1
         block = by_log_width.take(self.modes, -1) + by_log_shrink
         by_root_gain = (parts.free - 1) * with_columns(by_log_width, self.modes, block)
-        by_offset = by_white @ self.drift.T
-        if problem.noise_parameters:
+        by_offset = by_white @ self.response.T
+        if problem.traits.noise_parameters:
             by_offset += (by_log_lean + by_root_gain / 2).sum(-1)[..., None] * self.leverage
         by_t = table.pull(t, by_root_gain + by_log_lean + by_own * xi)
-        by_t += by_offset * (1 - parts.bend**2) + problem.hyper_gradient(eta, t)
+        by_t += by_offset * (1 - parts.bend**2) + t + noise_gradient(problem, eta, t)
         return by_t @ self.spread - u, with_columns(by_white, self.modes, by_inner * parts.room) - z

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from gpcox.arrays import Array, Module, namespace, static
+from gpcox.backend.arrays import Array, Module, namespace, static
 
 Columns = Sequence[Array]  # one array per input dimension; they broadcast against each other
 

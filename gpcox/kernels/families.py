@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from scipy.special import logsumexp
 
-from gpcox.arrays import Array, namespace, static
+from gpcox.backend.arrays import Array, namespace, static
 from gpcox.kernels.algebra import DECAYS, FLAT, Columns, Leaf
 
 

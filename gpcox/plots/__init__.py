@@ -1,7 +1,14 @@
 """Figures. Each function takes a fit and matplotlib axes (or makes them), and returns the axes."""
 
+from gpcox.plots.effects import effect, when
 from gpcox.plots.fit import convergence, covariance, kernel, padded
-from gpcox.plots.maps import exceedance_map, mean_map, residual_map, uncertainty_map
+from gpcox.plots.maps import (
+    exceedance_map,
+    mean_map,
+    relative_risk_map,
+    residual_map,
+    uncertainty_map,
+)
 from gpcox.plots.series import component, draws, exceedance, forecast, prior_draws, rate, versus
 from gpcox.plots.validation import checks, dispersion, rescaling, residuals, zeros
 
@@ -12,6 +19,7 @@ __all__ = [
     "covariance",
     "dispersion",
     "draws",
+    "effect",
     "exceedance",
     "exceedance_map",
     "forecast",
@@ -20,10 +28,12 @@ __all__ = [
     "padded",
     "prior_draws",
     "rate",
+    "relative_risk_map",
     "rescaling",
     "residual_map",
     "residuals",
     "uncertainty_map",
     "versus",
+    "when",
     "zeros",
 ]

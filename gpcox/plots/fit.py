@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from gpcox.field.rings import Padded
 from gpcox.plots.style import BLUE, GREY, INK, LEVELS, ORANGE, along, bands, canvas, legend, text
 from gpcox.posterior.answers import Answers
+from gpcox.terms.rings import Padded
 
 
 def padded(fit: Answers, ax: Any = None) -> Any:
     """The GP over its whole padded grid, where it should fall back to the prior."""
-    parts = zip(fit.field.bases, fit.field.split(fit.latents)[1], fit.spectra)
+    parts = [(b.basis, *d) for b, *d in zip(fit.blocks, fit.parts, fit.spectra) if not b.covariates]
     rings = [(b, xi, s) for b, xi, s in parts if isinstance(getattr(b, "rings", [0])[0], Padded)]
     if len(fit.grid.shape) > 1 or not rings:
         raise ValueError("The padded grid can be shown for a stationary GP in one dimension.")
@@ -20,7 +20,8 @@ def padded(fit: Answers, ax: Any = None) -> Any:
     ax, ring, axis = canvas(ax), basis.rings[0], fit.data.frame.axes[0]
     nodes = np.arange(0, ring.size, 1 + ring.size // 2000) - (ring.size - ring.used) // 2
     values = [
-        basis.nodes(basis.coefficients(latents[c], spectrum[c]))[:, 0, nodes] for c in fit.chunks()
+        basis.nodes(basis.shaped(basis.coefficients(latents[c], spectrum[c])))[:, 0, nodes]
+        for c in fit.chunks()
     ]
     x = along(ax, axis, ring.first + ring.spacing * nodes)
     ax.axvspan(

@@ -1,21 +1,27 @@
 """Maps of the first two axes. Data in space and time are shown at one `time`, or averaged."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpcox.observations.windows import mesh
-from gpcox.plots.style import INK, canvas, label, text
+from gpcox.data.windows import Window, mesh
+from gpcox.plots.style import INK, canvas, label, plain_ratios, text
 from gpcox.posterior.answers import Answers
 
 SIDE = 250  # points along an axis, at most
 
 
-def _paint(fit: Answers, ax: Any, edges: Any, values: np.ndarray, title: str, **style: Any) -> Any:
-    """Colour the rectangles between `edges`, given in model coordinates."""
-    frame, polygon = fit.data.frame, fit.data.window.polygon
-    (left, right), (bottom, top) = fit.data.window.bounds[:2]
+class Survey(NamedTuple):
+    window: Window
+    edges: list[np.ndarray]  # in model coordinates
+    values: np.ndarray
+
+
+def _paint(fit: Answers, ax: Any, survey: Survey, title: str, **style: Any) -> Any:
+    """Colour the rectangles between a survey's edges."""
+    frame, (window, edges, values) = fit.data.frame, survey
+    polygon, ((left, right), (bottom, top)) = window.polygon, window.bounds[:2]
     square = frame.time not in (0, 1)
     height = np.clip((top - bottom) / (right - left), 0.3, 1.2) if square else 0.6
     ax = canvas(ax, (7.0, 0.8 + 5.3 * height))
@@ -35,7 +41,9 @@ def _paint(fit: Answers, ax: Any, edges: Any, values: np.ndarray, title: str, **
 
         border: Any = Path.make_compound_path(*map(Path, outline(polygon)))
         image.set_clip_path(border, ax.transData)
-        for ring in outline(np.array(fit.data.regions or [polygon])):
+        for ring in outline(
+            np.array([*(fit.data.regions or filter(None, [fit.data.window.polygon])), polygon])
+        ):
             ax.plot(*ring.T, color=INK, lw=0.4)
         (left, bottom), (right, top) = border.vertices.min(axis=0), border.vertices.max(axis=0)
         ax.set(xlim=(left, right), ylim=(bottom, top))
@@ -50,75 +58,120 @@ def _paint(fit: Answers, ax: Any, edges: Any, values: np.ndarray, title: str, **
 
 
 def _survey(
-    fit: Answers, time: Any, sample: Callable[[Any], Any], summary: Callable[[Any], Any]
-) -> tuple[list[np.ndarray], np.ndarray]:
-    """Edges, and `summary` of the draws that `sample` gives in each rectangle between them."""
-    bounds, frame = fit.data.window.bounds, fit.data.frame
+    fit: Answers,
+    window: Any,
+    time: Any,
+    sample: Callable[[Any], Any],
+    summary: Callable[[Any], Any],
+) -> Survey:
+    """`summary` of the draws that `sample` gives, in rectangles over a window."""
+    region, frame = fit.data.window if window is None else fit.region(window), fit.data.frame
+    bounds = region.bounds
     if len(bounds) not in (2, 3):
         raise ValueError(f"A map needs two or three axes, not {len(bounds)}. Use plots.rate.")
     edges = [
         e[np.unique(np.linspace(0, len(e) - 1, SIDE).round().astype(int))]
-        for e in fit.grid.edges[:2]
+        for e in fit.grid.covering(bounds)[0].edges[:2]
     ]
     axes = [np.clip((e[1:] + e[:-1]) / 2, *b) for e, b in zip(edges, bounds)]
+    inside = region.measure([*edges, *(np.array(b) for b in bounds[2:])]).ravel() > 0
     if len(bounds) == 3:
-        times = fit.lattice()[2]
+        times = fit.grid.covering(bounds)[1][2]
         axes.append(
             times[:: 1 + len(times) // 24] if time is None else frame.axes[2].encode([time])
         )
-    x, depth = mesh(axes), len(axes[2]) if len(axes) == 3 else 1
-    step = depth * max(1, 30_000_000 // (fit.draws * depth * fit.field.shape[0]))
+    depth = len(axes[2]) if len(axes) == 3 else 1
+    x, values = mesh(axes)[inside.repeat(depth)], np.full(len(inside), np.nan)
+    step = depth * max(1, 30_000_000 // (fit.draws * depth * fit.data.rows))
     blocks = (
         sample(x[i : i + step]).reshape(fit.draws, -1, depth).mean(2)
         for i in range(0, len(x), step)
     )
-    values = np.concatenate([summary(block) for block in blocks]).reshape(len(axes[0]), -1)
-    inside = fit.data.window.measure([*edges, *(np.array(b) for b in bounds[2:])]) > 0
-    return edges, np.where(inside.reshape(values.shape), values, np.nan)
+    values[inside] = np.concatenate([summary(block) for block in blocks])
+    return Survey(region, edges, values.reshape(len(axes[0]), -1))
 
 
 def mean_map(
-    fit: Answers, ax: Any = None, *, group: Any = None, time: Any = None, points: bool = True
+    fit: Answers,
+    ax: Any = None,
+    *,
+    group: Any = None,
+    time: Any = None,
+    window: Any = None,
+    points: bool = True,
 ) -> Any:
     """The posterior mean of the rate, with the events as `points` if they are few enough."""
-    edges, values = _survey(fit, time, lambda x: fit.rate_at(x, group), lambda r: r.mean(axis=0))
-    wide = np.nanmax(values) > 30 * np.nanquantile(values, 0.1)
-    ax = _paint(fit, ax, edges, values, fit.unit, cmap="viridis", norm="log" if wide else None)
+    survey = _survey(fit, window, time, lambda x: fit.rate_at(x, group), lambda r: r.mean(axis=0))
+    wide = np.nanmax(survey.values) > 30 * np.nanquantile(survey.values, 0.1)
+    ax = _paint(fit, ax, survey, fit.unit, cmap="viridis", norm="log" if wide else None)
     if points and fit.events is not None and len(fit.grid.shape) == 2:
-        member = None if group is None else (fit.data.groups or ()).index(group)
-        x = fit.events.x if member is None else fit.events.x[fit.events.member == member]
+        x = fit.events.x if group is None else fit.events.x[fit.events.member == fit.row(group)]
         if len(x) <= 5000:
             size = 6 if len(x) < 300 else 1.5
             ax.scatter(*fit.data.frame.decode(x).values(), size, "white", lw=0, alpha=0.8)
     return ax
 
 
-def uncertainty_map(fit: Answers, ax: Any = None, *, group: Any = None, time: Any = None) -> Any:
+def uncertainty_map(
+    fit: Answers, ax: Any = None, *, group: Any = None, time: Any = None, window: Any = None
+) -> Any:
     """The posterior sd of the log rate, which is about the rate's relative error."""
-    edges, values = _survey(
-        fit, time, lambda x: fit.rate_at(x, group), lambda r: np.log(r).std(axis=0)
-    )
-    return _paint(fit, ax, edges, values, "sd of the log rate", cmap="magma")
+    survey = _survey(fit, window, time, lambda x: fit.rate_at(x, group), lambda r: np.log(r).std(0))
+    return _paint(fit, ax, survey, "sd of the log rate", cmap="magma")
 
 
 def exceedance_map(
-    fit: Answers, level: float, ax: Any = None, *, group: Any = None, time: Any = None
+    fit: Answers,
+    level: float,
+    ax: Any = None,
+    *,
+    group: Any = None,
+    time: Any = None,
+    window: Any = None,
 ) -> Any:
     """The probability that the rate is above `level`."""
-    edges, values = _survey(
-        fit, time, lambda x: fit.rate_at(x, group), lambda r: (r > level).mean(0)
+    survey = _survey(
+        fit, window, time, lambda x: fit.rate_at(x, group), lambda r: (r > level).mean(0)
     )
-    return _paint(fit, ax, edges, values, f"P(rate > {level:g})", cmap="Reds", vmin=0, vmax=1)
+    return _paint(fit, ax, survey, f"P(rate > {level:g})", cmap="Reds", vmin=0, vmax=1)
+
+
+def relative_risk_map(
+    fit: Answers,
+    group: Any,
+    reference: Any,
+    ax: Any = None,
+    *,
+    time: Any = None,
+    window: Any = None,
+) -> Any:
+    """The rate of one group over that of another."""
+
+    def log_ratio(x: np.ndarray) -> np.ndarray:
+        return np.log(fit.rate_at(x, group) / fit.rate_at(x, reference))
+
+    return ratio_map(fit, ax, f"{group} over {reference}", log_ratio, time, window)
+
+
+def ratio_map(
+    fit: Answers, ax: Any, title: str, log_ratio: Any, time: Any = None, window: Any = None
+) -> Any:
+    """A ratio's geometric mean, in colours that are white at 1."""
+    from matplotlib.colors import LogNorm
+
+    survey = _survey(fit, window, time, log_ratio, lambda values: np.exp(values.mean(0)))
+    reach = np.exp(np.nanmax(abs(np.log(survey.values))) + 1e-6)
+    ax = _paint(fit, ax, survey, title, cmap="RdBu_r", norm=LogNorm(1 / reach, reach))
+    plain_ratios(ax.child_axes[-1].yaxis)
+    return ax
 
 
 def component_map(fit: Answers, name: str, ax: Any, group: Any) -> Any:
-    edges, values = _survey(
-        fit, None, lambda x: fit.component_at(name, x, group), lambda v: v.mean(0)
+    survey = _survey(
+        fit, None, None, lambda x: fit.component_at(name, x, group), lambda v: v.mean(0)
     )
-    reach = np.nanmax(abs(values))
-    return _paint(
-        fit, ax, edges, values, f"{name}: log rate", cmap="RdBu_r", vmin=-reach, vmax=reach
-    )
+    reach = np.nanmax(abs(survey.values))
+    return _paint(fit, ax, survey, f"{name}: log rate", cmap="RdBu_r", vmin=-reach, vmax=reach)
 
 
 def residual_map(fit: Answers, checks: Any, ax: Any = None) -> Any:
@@ -127,7 +180,7 @@ def residual_map(fit: Answers, checks: Any, ax: Any = None) -> Any:
 
     data = fit.data
     edges = [np.linspace(cuts[0], cuts[-1], 97) for cuts in data.cuts[:2]]
-    x = np.tile(data.centres[:, :2], (fit.field.shape[0], 1)).T
+    x = np.tile(data.centres[:, :2], (data.rows, 1)).T
     seen = data.observed.ravel()
     width = max(3.0, 60 / np.sqrt(len(np.unique(x, axis=1).T)))
     residual, variance = (
@@ -140,4 +193,12 @@ def residual_map(fit: Answers, checks: Any, ax: Any = None) -> Any:
     )
     # The square of a Gaussian filter is a narrower one, over 4 pi width^2.
     values = residual / np.sqrt(np.where(variance > 0, variance, np.nan) / (4 * np.pi * width**2))
-    return _paint(fit, ax, edges, values, "smoothed residual (sd)", cmap="RdBu_r", vmin=-3, vmax=3)
+    return _paint(
+        fit,
+        ax,
+        Survey(data.window, edges, values),
+        "smoothed residual (sd)",
+        cmap="RdBu_r",
+        vmin=-3,
+        vmax=3,
+    )

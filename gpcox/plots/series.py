@@ -4,12 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from gpcox.observations.counts import Counts
-from gpcox.observations.windows import midpoints
+from gpcox.data.counts import Counts
+from gpcox.data.windows import midpoints
 from gpcox.plots import maps
 from gpcox.plots.style import BLUE, GREY, INK, LEVELS, ORANGE, along, bands, canvas, legend, text
-from gpcox.posterior.answers import Answers, Forecast
+from gpcox.posterior.answers import Answers
 from gpcox.posterior.estimate import Estimate
+from gpcox.posterior.future import Forecast
 
 POINTS = 2000  # more than a figure can show
 
@@ -26,27 +27,33 @@ def _curve(fit: Answers, ax: Any, group: Any, window: Any = None) -> tuple[Any, 
         detail < (high - low) / POINTS and len(fit.data.cuts[index]) < POINTS and window is None
     )
     if len(fit.grid.shape) > 1 or crowded:
-        x = midpoints(fit.data.cuts[index])
-        effort = _over_time(fit, fit.data.effort[None], group)
-        effort = np.where(effort > 0, effort, np.nan) / _groups(fit, group)
-        return along(ax, axis, x), _expected(fit, group) / effort
+        rates, mass = fit.rates(), fit.data.mass * np.nan_to_num(fit.data.exposure, nan=1.0)
+        values = fit.collect(lambda chunk: _mean(fit, rates(chunk) * mass, mass, group))
+        return along(ax, axis, midpoints(fit.data.cuts[index])), values
     x = np.linspace(low, high, int(np.clip(2 * (high - low) / fit.grid.spacing[0], 300, POINTS)))
     return along(ax, axis, x), fit.rate_at(x[:, None], group)
 
 
-def _groups(fit: Answers, group: Any) -> int:
-    """How many groups' rates add up in a curve."""
-    return fit.field.shape[0] if group is None and not fit.data.weighted else 1
+def _by_period(fit: Answers, values: np.ndarray) -> np.ndarray:
+    """From (draws, *counts.shape) to sums (draws, groups, periods)."""
+    shape, index = fit.data.bin_shape, fit.data.frame.time_for("A plot against time")
+    place = index - len(fit.grid.shape)
+    values = np.moveaxis(values.reshape(len(values), -1, *shape), place, 2)
+    return values.reshape(*values.shape[:3], -1).sum(axis=3)
 
 
 def _over_time(fit: Answers, values: np.ndarray, group: Any) -> np.ndarray:
-    """From (draws, *counts.shape) to (draws, periods)."""
-    shape, index = (
-        fit.data.bin_shape,
-        fit.data.frame.time_for("A plot against time") - len(fit.grid.shape),
-    )
-    values = fit.pick(values.reshape(len(values), -1, *shape), group)
-    return np.moveaxis(values, index, 1).reshape(len(values), shape[index], -1).sum(axis=2)
+    return fit.pick(_by_period(fit, values), group)
+
+
+def _mean(
+    fit: Answers, counts: np.ndarray, effort: np.ndarray, group: Any, pool: Any = None
+) -> Any:
+    """The rate (draws, periods), with the groups weighted as in every answer."""
+    counts, effort = (_by_period(fit, a) for a in (counts, effort[None]))
+    if pool is not None:
+        counts, effort = (np.apply_along_axis(pool, -1, a) for a in (counts, effort))
+    return fit.pick(counts / np.where(effort > 0, effort, np.nan), group, fit.shares)
 
 
 def _expected(fit: Answers, group: Any, periods: slice = slice(None)) -> np.ndarray:
@@ -60,15 +67,13 @@ def _data(fit: Answers, ax: Any, style: str | None, smooth: int | None, group: A
     data: Counts = fit.data
     index = fit.data.frame.time_for("A plot against time")
     axis, cuts = data.frame.axes[index], data.cuts[index]
-    counts, effort = (
-        _over_time(fit, np.where(data.observed, a, 0)[None], group)[0]
-        for a in (data.counts, data.effort)
-    )
-    effort = np.where(effort > 0, effort, np.nan) / _groups(fit, group)
+    counts, effort = (np.where(data.observed, a, 0) for a in (data.counts, data.effort))
+    if fit.sources[0].observers:  # show the data on the scale of the true rate
+        effort = fit.average(fit.expected()) / fit.average(fit.rates()) * data.observed
     if style == "bars":
-        starts = np.arange(0, len(counts), 1 + len(counts) // POINTS)
-        pooled, watched = (np.add.reduceat(np.nan_to_num(a), starts) for a in (counts, effort))
-        heights = pooled / np.where(watched > 0, watched, np.inf)
+        starts = np.arange(0, len(cuts) - 1, 1 + (len(cuts) - 1) // POINTS)
+        heights = _mean(fit, counts[None], effort, group, lambda a: np.add.reduceat(a, starts))
+        heights = np.nan_to_num(heights[0])
         edges = along(ax, axis, np.clip(np.r_[cuts[starts], cuts[-1]], *data.window.bounds[index]))
         ax.fill_between(
             edges, np.r_[heights, 0], step="post", color=GREY, alpha=0.6, lw=0, label="data"
@@ -76,9 +81,7 @@ def _data(fit: Answers, ax: Any, style: str | None, smooth: int | None, group: A
     elif style == "rug":
         if fit.events is None:
             raise ValueError("A rug needs Events, and these data are Counts. Use data='bars'.")
-        chosen = (
-            slice(None) if group is None else fit.events.member == (data.groups or ()).index(group)
-        )
+        chosen = slice(None) if group is None else fit.events.member == fit.row(group)
         x = fit.events.x[chosen, index]
         x = along(ax, axis, x[:: 1 + len(x) // 5000])
         ax.plot(
@@ -90,10 +93,9 @@ def _data(fit: Answers, ax: Any, style: str | None, smooth: int | None, group: A
             label="events",
         )
     if smooth:
-        box = np.ones(min(smooth, len(counts)))
-        pooled, watched = (np.convolve(np.nan_to_num(a), box, "valid") for a in (counts, effort))
+        box = np.ones(min(smooth, len(cuts) - 1))
         x = along(ax, axis, np.convolve(midpoints(cuts), box / len(box), "valid"))
-        average = pooled / np.where(watched > 0, watched, np.nan)
+        average = _mean(fit, counts[None], effort, group, lambda a: np.convolve(a, box, "valid"))[0]
         ax.plot(x, average, color=ORANGE, lw=1.1, label=f"{len(box)}-bin average", zorder=3)
 
 
@@ -169,7 +171,9 @@ def component(
 ) -> Any:
     """One of `fit.components` as a factor about its own average, or its map if it has one."""
     index, region = fit.data.frame.time, fit.region(window)
-    rings = [getattr(b, "rings", None) for n, b in zip(fit.terms, fit.field.bases) if n == name]
+    rings = [
+        getattr(b.basis, "rings", None) for b in fit.blocks if b.name == name and not b.covariates
+    ]
     flat = bool(rings) and all(
         r and not any(r[i] for i in range(len(r)) if i != index) for r in rings
     )

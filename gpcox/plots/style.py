@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from gpcox.observations.axes import Axis
+from gpcox.data.axes import Axis
 from gpcox.posterior.estimate import quantiles
 
 BLUE, ORANGE, GREY, INK = "#1f5fa8", "#d9601a", "#b4b4b4", "#333333"
@@ -66,3 +66,15 @@ def legend(ax: Any) -> None:
     """Above the axes, where it hides no data."""
     place = {"loc": "lower right", "bbox_to_anchor": (1, 1), "borderaxespad": 0.1, "ncols": 7}
     ax.legend(frameon=False, fontsize="small", columnspacing=1, handlelength=1.4, **place)
+
+
+def plain_ratios(axis: Any) -> None:
+    """Plain numbers on a logarithmic axis of ratios."""
+    from matplotlib import ticker
+
+    low, high = axis.get_view_interval()
+    steps = (1,) if high / low > 300 else (1, 2, 5)
+    axis.set_major_locator(
+        ticker.LogLocator(subs=steps) if high / low > 6 else ticker.MaxNLocator(6)
+    )
+    axis.set(major_formatter=ticker.StrMethodFormatter("{x:g}"), minor_locator=ticker.NullLocator())

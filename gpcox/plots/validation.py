@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from gpcox.observations.windows import midpoints
+from gpcox.data.windows import midpoints
 from gpcox.plots.maps import residual_map
 from gpcox.plots.style import BLUE, GREY, INK, ORANGE, along, canvas, legend
 from gpcox.posterior.answers import Answers

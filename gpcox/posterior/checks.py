@@ -1,17 +1,17 @@
-"""Does the model suit the data? And is there any evidence that the rate varies?"""
+"""Does the model suit the data?"""
 
 from __future__ import annotations
 
 import dataclasses
 import textwrap
-from typing import Any
 
 import jax
 import numpy as np
-from scipy.special import kolmogorov, xlogy
+from scipy.special import kolmogorov
 
-from gpcox import cores
-from gpcox.field.likelihoods import NegativeBinomial, Poisson
+from gpcox.backend import cores
+from gpcox.backend.arrays import in_float64
+from gpcox.observation.likelihoods import NAMED, Likelihood, Poisson
 from gpcox.posterior.fit import Fit
 
 ALARM = 0.005  # the tail probability under which a check fails
@@ -39,7 +39,18 @@ class Checks:
 
 
 def check(fit: Fit) -> Checks:
-    seen, noise = fit.data.observed, _typical_noise(fit)
+    """The checks of the first data set, with the problems of all."""
+    first, *others = (
+        _check(fit.of(source.name)) for source in fit.sources if source.data.observed.any()
+    )
+    names = [source.name for source in fit.sources if source.data.observed.any()]
+    problems = [f"{n}: {text}" for n, own in zip(names, [first, *others]) for text in own.problems]
+    return dataclasses.replace(first, problems=tuple(problems)) if others else first
+
+
+@in_float64
+def _check(fit: Fit) -> Checks:
+    seen, noise = fit.data.observed, typical_noise(fit)
     counts, expected = fit.data.counts[seen], fit.expected(seen)
     mean = fit.average(fit.expected())
     # A mode has one draw, and a huge grid needs few.
@@ -48,8 +59,10 @@ def check(fit: Fit) -> Checks:
     def replicate(part: int) -> np.ndarray:
         likelihood, rng = fit.likelihood(2, parts[part]), np.random.default_rng([fit.seed, 4, part])
         means = expected(parts[part]) + 1e-300
-        replicas, variance = likelihood.sample(rng, means), means * likelihood.excess(means)
-        spreads = [((y - means) ** 2 / variance).mean(axis=1) for y in (counts, replicas)]
+        replicas, (centre, variance) = likelihood.sample(rng, means), likelihood.moments(means)
+        spreads = [
+            ((y - centre) ** 2 / (variance + 1e-300)).mean(axis=1) for y in (counts, replicas)
+        ]
         return np.array([*spreads, (replicas == 0).sum(axis=1)])
 
     size = fit.chunks(seen.size)[0].stop
@@ -70,7 +83,8 @@ def check(fit: Fit) -> Checks:
     failed = {name for name, p in p_values.items() if p < ALARM}
     poisson = type(noise) is Poisson
     remedy = "Use likelihood='negative-binomial'." if poisson else "Add covariates or a season."
-    lead, problems = f"The {'Poisson' if poisson else 'negative binomial'} assumption fails:", []
+    kind = {value: key for key, value in NAMED.items()}.get(type(noise), type(noise).__name__)
+    lead, problems = f"The {'Poisson' if poisson else kind.replace('-', ' ')} assumption fails:", []
     if "overdispersion" in failed:
         ratio = dispersion[0].mean() / dispersion[1].mean()
         problems.append(f"{lead} counts vary {ratio:.1f} times as much as it allows. {remedy}")
@@ -88,13 +102,12 @@ def check(fit: Fit) -> Checks:
             "Events are not independent given the rate: they bunch or keep apart at short "
             f"lags. Count them in wider bins. {remedy}"
         )
+    mean, variance = noise.moments(mean)
     residuals = np.where(seen, fit.data.counts - mean, np.nan)
-    return Checks(
-        dispersion, zeros, residuals, mean * noise.excess(mean), rescaled, p_values, tuple(problems)
-    )
+    return Checks(dispersion, zeros, residuals, variance, rescaled, p_values, tuple(problems))
 
 
-def _typical_noise(fit: Fit) -> Poisson:
+def typical_noise(fit: Fit) -> Likelihood:
     return jax.tree.map(np.median, fit.likelihood(1))
 
 
@@ -118,57 +131,10 @@ def _rescaled_gaps(fit: Fit) -> np.ndarray | None:
     if fit.events is None or len(fit.grid.shape) > 1 or not fit.pointwise:
         return None
     events, edges = fit.events.spread(), fit.grid.edges[0]
-    clock, gaps = events.window.elapsed(0, edges), []
-    for group, rate in enumerate(fit.average(fit.rates(by_cell=True))):
-        cumulative = np.r_[0, np.cumsum(rate * np.diff(clock))] * events.trials
+    clock, gaps, (rates, cells) = events.window.elapsed(0, edges), [], fit.cell_rates()
+    for group, rate in enumerate(fit.average(rates).reshape(cells.rows, -1)):
+        cumulative = np.r_[0, np.cumsum(rate * cells.mass)] * events.trials
         times = events.window.elapsed(0, events.x[events.member == group, 0])
         gaps.append(np.diff(np.interp(times, clock, cumulative), prepend=0))
     pooled = np.concatenate(gaps)
     return np.sort(-np.expm1(-pooled[:: 1 + len(pooled) // 100_000])) if len(pooled) else None
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class Evidence:
-    """`p_value` is the share of constant-rate simulations that look as uneven as the data."""
-
-    p_value: float
-
-    def __repr__(self) -> str:
-        if self.p_value > 0.05:
-            return f"The data are compatible with a constant rate (p = {self.p_value:.2f})."
-        strength = "strong" if self.p_value <= 0.005 else "some"
-        bound = "≤" if self.p_value <= 0.001 else "="
-        return f"There is {strength} evidence that the rate varies (p {bound} {self.p_value:.3f})."
-
-
-def evidence(fit: Fit) -> Evidence:
-    """A Monte Carlo test on the deviance of the counts, pooled in blocks of every size."""
-    data, rng, simulations = fit.data, np.random.default_rng(fit.seed), 999
-    groups, ndim = fit.field.shape[0], len(data.cuts)
-    counts, effort = (
-        np.where(data.observed, a, 0).reshape(groups, -1) for a in (data.counts, data.effort)
-    )
-    low, high = np.array(data.window.bounds).T
-    place, depth = np.clip((data.centres - low) / (high - low), 0, 1 - 1e-9), max(1, 8 // ndim)
-    block = np.ravel_multi_index((place * 2**depth).astype(int).T, [2**depth] * ndim)
-    deviances = np.zeros((depth, simulations + 1))
-    for seen, weight in zip(counts, effort):
-        if not seen.any():
-            continue
-        mean = weight / weight.sum() * seen.sum()
-        observed, expected, square = (
-            np.bincount(block, a, 2 ** (depth * ndim)) for a in (seen, mean, mean**2)
-        )
-        shares: Any = np.tile(expected, (simulations, 1))
-        if isinstance(noise := _typical_noise(fit), NegativeBinomial):
-            spread = noise.dispersion * square / np.maximum(expected, 1e-150) ** 2 + 1e-12
-            shares *= rng.gamma(1 / spread, spread, shares.shape)
-        replicas = rng.multinomial(int(seen.sum()), shares / shares.sum(axis=1, keepdims=True))
-        table = np.vstack([observed, replicas, expected])
-        for level in range(depth):
-            pooled = table.reshape(len(table), *[2 ** (level + 1), 2 ** (depth - level - 1)] * ndim)
-            pooled = pooled.sum(tuple(range(2, 2 * ndim + 1, 2))).reshape(len(table), -1)
-            deviances[level] += xlogy(pooled[:-1], pooled[:-1] / (pooled[-1] + 1e-300)).sum(axis=1)
-    centre, sd = deviances.mean(axis=1, keepdims=True), deviances.std(axis=1, keepdims=True)
-    worst = ((deviances - centre) / (sd + 1e-9)).max(axis=0)
-    return Evidence(float((worst >= worst[0] - 1e-6).mean()))

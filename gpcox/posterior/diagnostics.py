@@ -1,25 +1,44 @@
-"""One verdict on a fit, with its reasons."""
+"""One verdict on the computation, with its reasons. Every test is one that NaN fails."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
 import textwrap
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+
+from gpcox.inference import settings
+
+_WRAP = 0.01  # the share of the variance that may wrap round, as the method promises
+_CROWDING = 3.0  # of the narrowest bins that matter may fit across a cell
+_MISSED_TIME = 0.2  # of a step's probability, by a rough scan, may lie where no draw went
+_FEW_EVENTS, _FEW_DRAWS = 10, 20  # too few to outweigh the prior, and to measure an sd
+Finding = tuple[bool, str]  # whether it counts against the fit, and its text
 
 
 class UntrustedFitWarning(RuntimeWarning):
     """The verdict on a fit is against it."""
 
 
+def headline(trusted: bool) -> str:
+    return "The fit can be trusted." if trusted else "The fit should not be trusted as it is."
+
+
+def listed(first: str, problems: Sequence[str], notes: Sequence[str]) -> str:
+    reasons = [f"! {text}" for text in problems] + [f"- {text}" for text in notes]
+    return "\n".join(
+        [first, *(textwrap.fill(text, 96, subsequent_indent="  ") for text in reasons)]
+    )
+
+
 @dataclasses.dataclass(frozen=True)
 class Diagnostics:
-    """`ok` is the verdict. `problems` count against it, and `notes` do not.
+    """`ok` is the verdict on the computation. `problems` count against it, and `notes` do not.
 
-    `facts` holds the numbers behind both.
+    `facts` holds the numbers behind both. Whether the model suits the data is for `check()`.
     """
 
-    converged: bool
+    converged: bool  # the approximation settled, and any chains agree
     problems: tuple[str, ...]
     notes: tuple[str, ...]
     prior_only: tuple[str, ...]  # the parameters that the data say little about
@@ -31,94 +50,116 @@ class Diagnostics:
 
     @property
     def verdict(self) -> str:
-        return "The fit can be trusted." if self.ok else "The fit should not be trusted as it is."
+        return "The computation is sound." if self.ok else headline(False)
 
     def __repr__(self) -> str:
-        reasons = [f"! {text}" for text in self.problems] + [f"- {text}" for text in self.notes]
-        wrapped = [textwrap.fill(text, 96, subsequent_indent="  ") for text in reasons]
-        return "\n".join([self.verdict, *wrapped])
+        return listed(self.verdict, self.problems, self.notes)
 
     @classmethod
     def judge(
-        cls, method: str, converged: bool, prior_only: list[str], **facts: Any
+        cls, method: str, prior_only: Sequence[str], given: Mapping[str, float]
     ) -> Diagnostics:
-        problems: list[str] = []
-        notes: list[str] = []
         if method == "prior":
             return cls(True, (), ("These are draws from the prior.",), (), {})
-        if converged:
-            notes.append(f"Converged in {facts['iterations']} iterations.")
-        else:
-            problems.append(
-                f"Did not converge in {facts['iterations']} iterations. Raise max_iterations."
-            )
-        if method == "map":
-            notes.append("This is one point, the mode. It carries no uncertainty.")
-            prior_only = []
-        elif method == "joint-mgvi":
-            notes.append("Joint MGVI is biased in the kernel's parameters. The default is not.")
-        else:
-            _judge_draws(facts, method, problems, notes)
-        _judge_grid(facts, problems, notes)
-        if facts["draws"] < 20:
-            prior_only = []
-        if facts["events"] < 10:
-            notes.append(f"With {facts['events']:.0f} events, the prior dominates the result.")
+        facts = {key: float(value) for key, value in given.items()}
+        found = [*_search(facts), *_draws(method, facts), *_grid(facts)]
+        prior_only = prior_only if facts["draws"] >= _FEW_DRAWS else ()
+        if facts["events"] < _FEW_EVENTS:
+            found += [
+                (False, f"With {facts['events']:.0f} events, the prior dominates the result.")
+            ]
         if prior_only:
-            notes.append(f"Mostly the prior determines: {', '.join(prior_only)}.")
-        numbers = {key: float(value) for key, value in facts.items()}
-        return cls(converged, tuple(problems), tuple(notes), tuple(prior_only), numbers)
+            found += [(False, f"Mostly the prior determines: {', '.join(prior_only)}.")]
+        problems, notes = (tuple(text for bad, text in found if bad == side) for side in (1, 0))
+        converged = facts["converged"] == 1 and facts.get("r_hat", 1) <= settings.R_HAT
+        return cls(converged, problems, notes, tuple(prior_only), facts)
 
 
-def _judge_draws(facts: dict[str, Any], method: str, problems: list[str], notes: list[str]) -> None:
-    if "r_hat" not in facts:
-        notes.append("The Gaussian approximation is narrow enough to need no exact steps.")
-        if facts["unsolved"]:
-            problems.append("Some draws' linear solves did not finish. Use method='nuts'.")
+def _search(facts: dict[str, float]) -> Iterator[Finding]:
+    if facts["converged"] == 1:
+        yield False, f"Converged in {facts['iterations']:.0f} iterations."
     else:
-        kind = "Sampled by NUTS" if method == "nuts" else "Mended the Gaussian with exact steps"
-        notes.append(f"{kind}, {facts['exact_steps']:.0f} gradients a draw.")
-        if facts["r_hat"] > 1.3 or facts["acceptance"] < 0.2:
-            problems.append(
-                f"The chains disagree (r_hat {facts['r_hat']:.2f}). Ask for more draws, or use "
-                "wider bins or tighter priors."
-            )
-        if facts["divergences"]:
-            text = f"{facts['divergences']} of {facts['draws']} draws diverged."
-            (problems if facts["divergences"] > 0.01 * facts["draws"] else notes).append(text)
-    if facts["missed_optimum"]:
-        problems.append(
-            "A slow and a fast rate explain the data about equally well, and the draws hold only "
-            "one. Allow both, with season= or a sum of two kernels."
+        yield (
+            True,
+            f"Did not converge in {facts['iterations']:.0f} iterations. Raise max_iterations.",
         )
+    if facts.get("missed_optimum"):
+        yield (
+            True,
+            (
+                "A slow and a fast rate explain the data about equally well, and the draws hold only "
+                "one. Allow both, with season= or a sum of two kernels."
+            ),
+        )
+    if not facts.get("missed_time", 0) <= _MISSED_TIME:
+        yield (
+            True,
+            (
+                "A step could also lie at a time that the draws do not reach. Add another Step, or "
+                "give this one a range of times."
+            ),
+        )
+
+
+def _draws(method: str, facts: dict[str, float]) -> Iterator[Finding]:
+    if method == "map":
+        yield False, "This is one point, the mode. It carries no uncertainty."
+        return
+    if method == "joint-mgvi":
+        yield False, "Joint MGVI is biased in the kernel's parameters. The default is not."
+        return
     rate, parameter = (1 / math.sqrt(max(facts[k], 1)) for k in ("rate_ess", "parameter_ess"))
-    text = f"Monte Carlo error: {rate:.2f} sd in the rate, {parameter:.2f} sd in the parameters."
-    # Few draws are the user's choice. Many draws that are worth few are a fault.
-    poor = min(facts["rate_ess"] / 2, facts["parameter_ess"]) < min(60, 0.06 * facts["draws"])
-    (problems if poor else notes).append(text + " Ask for more draws." * poor)
+    error = f"Monte Carlo error: {rate:.2f} sd in the rate, {parameter:.2f} sd in the parameters."
+    if "r_hat" not in facts:
+        yield False, "Exact weights show that the Gaussian approximation needs no exact steps."
+        yield False, error
+        if facts["unsolved"] != 0:
+            yield True, "Some draws' linear solves did not finish. Use method='nuts'."
+        return
+    kind = "Sampled by NUTS" if method == "nuts" else "Mended the Gaussian with exact steps"
+    yield False, f"{kind}, {facts['exact_steps']:.0f} gradients a draw."
+    yield False, error
+    remedy = "Use tighter priors, fewer terms or wider bins."
+    if not facts["r_hat"] <= settings.R_HAT:
+        yield (
+            True,
+            f"The chains disagree (r_hat {facts['r_hat']:.2f}, over {settings.R_HAT}). {remedy}",
+        )
+    for key, what, share in (
+        ("parameter_ess", "a parameter", 1),
+        ("rate_ess", "the rate", 1),
+        ("tail_ess", "a parameter's tails", settings.TAIL_SHARE),
+    ):
+        if not facts[key] >= (least := share * facts["least_ess"]):
+            yield (
+                True,
+                f"Too few effective draws of {what}: {facts[key]:.0f}, under {least:.0f}. {remedy}",
+            )
+    if facts["divergences"] != 0:
+        many = not facts["divergences"] <= settings.DIVERGENCES * facts["steps"]
+        text = f"{facts['divergences']:.0f} of {facts['steps']:,.0f} steps diverged."
+        yield many, text + f" {remedy}" * many
 
 
-def _judge_grid(facts: dict[str, Any], problems: list[str], notes: list[str]) -> None:
-    before = len(problems)
+def _grid(facts: dict[str, float]) -> Iterator[Finding]:
     if facts["enlargements"]:
-        notes.append(
-            f"Enlarged the grid or its padding to suit the fit ({facts['enlargements']}x)."
+        yield (
+            False,
+            f"Enlarged the grid or its padding to suit the fit ({facts['enlargements']:.0f}x).",
         )
-    if facts["wrap_error"] > 0.01:
-        problems.append(
-            f"The padding is too short: the window's ends share {min(facts['wrap_error'], 1):.0%} "
-            "of their variance by wrap-around. Give more padding, or leave it automatic."
-        )
-    if facts["crowded"]:
-        problems.append(
-            "The narrowest bins are far smaller than a cell. Merge them, or raise grain."
-        )
-    if facts["resolution"] < facts["wanted_resolution"] / 2:
-        problems.append(
-            f"The grid is too coarse: the rate changes within {facts['resolution']:.1f} cells. "
-            "Raise grain, or fit a smaller window."
-        )
-    elif facts["resolution"] < 1:
-        notes.append("The rate changes within one cell, so only its bin totals are reliable.")
-    elif len(problems) == before:
-        notes.append("The grid and its padding suit the fitted length scales.")
+    faults = {
+        f"The padding is too short: the window's ends share {min(facts['wrap_error'], 1):.0%} "
+        "of their variance by wrap-around. Give more padding, or leave it automatic.": (
+            facts["wrap_error"] <= _WRAP
+        ),
+        "The narrowest bins, regions or watches are far smaller than a cell. Merge them, raise "
+        "grain, or for regions add a RegionEffect.": facts["crowding"] <= _CROWDING,
+        f"The grid is too coarse: the rate changes within {facts['resolution']:.1f} cells. "
+        "Raise grain, or fit a smaller window.": facts["resolution"]
+        >= facts["wanted_resolution"] / 2,
+    }
+    yield from ((True, text) for text, passed in faults.items() if not passed)
+    if all(faults.values()) and facts["resolution"] < 1:
+        yield False, "The rate changes within one cell, so only its bin totals are reliable."
+    elif all(faults.values()):
+        yield False, "The grid and its padding suit the fitted length scales."

@@ -3,11 +3,47 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 from typing import Any
 
 import numpy as np
 
-from gpcox.observations.axes import Axis
+from gpcox.data.axes import Axis, Frame, is_dates
+
+# The columns that tables add. An axis of the same name gets "_axis" after its own.
+RESULTS = frozenset(
+    [
+        "group",
+        "region",
+        "start",
+        "end",
+        "observed",
+        "expected",
+        "rate",
+        "rate_low",
+        "rate_high",
+        "mean",
+        "sd",
+        "median",
+        "low",
+        "high",
+        "probability",
+        "fold",
+        "log_score",
+        "origin",
+        "draw",
+        "point",
+    ]
+)
+
+
+def apart(name: str) -> str:
+    return f"{name}_axis" if name in RESULTS else name
+
+
+def located(frame: Frame, x: np.ndarray) -> dict[str, Any]:
+    """Model coordinates (n, d) as columns of a table of results."""
+    return {apart(name): column for name, column in frame.decode(x).items()}
 
 
 def quantiles(draws: np.ndarray, levels: Any) -> np.ndarray:
@@ -32,6 +68,56 @@ class Estimate:
     unit: str = ""
     coords: dict[str, Any] = dataclasses.field(default_factory=dict)  # flat columns
     axis: Axis = Axis("")  # if the draws are places on an axis, summaries come as its dates
+
+    __array_ufunc__ = None  # so that a NumPy number times an estimate is an estimate
+
+    def _combined(self, other: Any, sign: str, swapped: bool = False) -> Estimate:
+        """Draw by draw, so that what two answers of one fit share cancels."""
+        other = other if isinstance(other, Estimate) else _constant(other, self)
+        if len(other.draws) != len(self.draws):
+            raise ValueError(
+                f"Estimates of {len(self.draws)} and {len(other.draws)} draws cannot be combined. "
+                "Take both from one fit, or ask both fits for the same number of draws."
+            )
+        wide = other if other.draws.ndim > self.draws.ndim else self
+        first, second = (other, self) if swapped else (self, other)
+        a, b = (
+            e.draws.reshape(*e.draws.shape, *[1] * (wide.draws.ndim - e.draws.ndim))
+            for e in (first, second)
+        )
+        unit = first.unit or second.unit
+        if sign == "**" or (sign in "*/" and second.unit and (first.unit or sign == "/")):
+            unit = ""
+        if sign == "-" and first.axis.dated and second.axis.dated:
+            unit = f"{first.axis.unit}s"
+        name = f"{first.name} {sign} {second.name}"
+        return Estimate(_OPERATORS[sign](a, b), name, unit, wide.coords)
+
+    def __add__(self, other: Any) -> Estimate:
+        return self._combined(other, "+")
+
+    def __sub__(self, other: Any) -> Estimate:
+        return self._combined(other, "-")
+
+    def __mul__(self, other: Any) -> Estimate:
+        return self._combined(other, "*")
+
+    def __truediv__(self, other: Any) -> Estimate:
+        return self._combined(other, "/")
+
+    def __pow__(self, other: Any) -> Estimate:
+        return self._combined(other, "**")
+
+    def __rsub__(self, other: Any) -> Estimate:
+        return self._combined(other, "-", swapped=True)
+
+    def __rtruediv__(self, other: Any) -> Estimate:
+        return self._combined(other, "/", swapped=True)
+
+    def __neg__(self) -> Estimate:
+        return dataclasses.replace(self, draws=-self.draws, name=f"-{self.name}", axis=Axis(""))
+
+    __radd__, __rmul__ = __add__, __mul__
 
     def _shown(self, values: Any) -> Any:
         return self.axis.decode([values])[0] if self.axis.dated else values
@@ -97,6 +183,22 @@ class Estimate:
 
     def _repr_html_(self) -> str | None:
         return self.to_frame()._repr_html_() if self.draws.ndim > 1 else None
+
+
+_OPERATORS = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": operator.truediv,
+    "**": operator.pow,
+}
+
+
+def _constant(value: Any, like: Estimate) -> Estimate:
+    dated = like.axis.dated and is_dates([value])
+    number = like.axis.encode([value])[0] if dated else np.asarray(value, float)
+    draws = np.broadcast_to(number, (len(like.draws), *number.shape))
+    return Estimate(draws, str(value), axis=like.axis if dated else Axis(""))
 
 
 def significant(value: float) -> str:

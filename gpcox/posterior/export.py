@@ -15,13 +15,14 @@ def log_likelihood(fit: Fit, expected: np.ndarray) -> np.ndarray:
     """(draws, observed bins), given their expected counts."""
     data, seen = fit.data, fit.data.observed.ravel()
     counts, log_effort = data.counts.ravel()[seen], np.log(data.effort.ravel()[seen])
-    constant = fit.likelihood(2).constant(counts)
-    tally, rates = _tally(fit)[seen] if fit.pointwise else None, fit.rates(by_cell=True)
+    tally, rates = (_tally(fit)[seen], fit.cell_rates()[0]) if fit.pointwise else (None, None)
 
     def sample(chunk: slice) -> np.ndarray:
-        eta = np.log(expected[chunk] + 1e-300)
-        values = fit.likelihood(2, chunk).log_ratio(counts, eta) - constant
-        if tally is None:
+        eta, values = (
+            np.log(expected[chunk] + 1e-300),
+            fit.log_density(counts, expected[chunk], chunk),
+        )
+        if tally is None or rates is None:
             return values
         # Add the density of where each event lies within its bin, which the fit also saw.
         log_rate = np.log(rates(chunk).reshape(len(eta), -1) + 1e-300)
@@ -33,7 +34,7 @@ def log_likelihood(fit: Fit, expected: np.ndarray) -> np.ndarray:
 def _tally(fit: Fit) -> Any:
     """The number of events in each bin (row) and cell (column)."""
     assert fit.events is not None
-    data, events, groups = fit.data, fit.events, fit.field.shape[0]
+    data, events, groups = fit.data, fit.events, fit.data.rows
     bins, cells = data.counts.size // groups, int(np.prod(fit.grid.shape))
     member = events.member.astype(np.int64)
     pairs = (member * bins + data.locate(events.x), member * cells + fit.grid.locate(events.x))
@@ -81,8 +82,9 @@ def groups(fit: Fit, per_bin: bool = True) -> dict[str, Any]:
 
 
 def _plain(column: Any) -> np.ndarray:
-    """netCDF holds no time zones, so zoned dates go as UTC."""
-    return np.asarray(column.tz_convert(None) if hasattr(column, "tz_convert") else column)
+    """netCDF holds no time zones, so zoned dates go as UTC. Mixed labels go as text."""
+    column = np.asarray(column.tz_convert(None) if hasattr(column, "tz_convert") else column)
+    return column.astype(str) if column.dtype == object else column
 
 
 def _safe(name: str) -> str:

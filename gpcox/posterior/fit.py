@@ -1,4 +1,4 @@
-"""The draws of a fit, and the rate that they imply. NumPy only, so no question compiles."""
+"""The draws of a fit, and the rate that they imply, by the blocks that the engine solved."""
 
 from __future__ import annotations
 
@@ -6,21 +6,24 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Self
 
+import jax
 import numpy as np
 
-from gpcox import cores
-from gpcox.field.bases import Basis
-from gpcox.field.binning import Binning, Direct
-from gpcox.field.grid import Grid
-from gpcox.field.likelihoods import NegativeBinomial, Poisson
-from gpcox.field.model import Field
-from gpcox.observations import covariates as covariate_values
-from gpcox.observations.counts import Counts
-from gpcox.observations.events import Events
-from gpcox.observations.windows import Window, mesh
+from gpcox.backend import cores
+from gpcox.backend.arrays import in_float64
+from gpcox.data import labels
+from gpcox.data.counts import Counts
+from gpcox.data.events import Events
+from gpcox.data.grid import Grid
+from gpcox.observation.likelihoods import Likelihood
+from gpcox.observation.predictor import Sum
+from gpcox.observation.source import Source
+from gpcox.observation.support import Canvas, Support
 from gpcox.posterior.diagnostics import Diagnostics
+from gpcox.terms.base import Block
+from gpcox.terms.bases import Scalars
 
 Covariates = Mapping[str, Any] | None
 Sampler = Callable[[Any], np.ndarray]  # some values, in a slice or a list of the draws
@@ -28,18 +31,14 @@ CHUNK = 1_000_000  # numbers in an array of a chunk of draws
 LARGE = 10_000_000  # from this many latents in all, they are worked on in single precision
 
 
-@dataclasses.dataclass(eq=False, repr=False)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Fit:
     """Everything that a fit leaves behind. Arrays have the draws on their first axis."""
 
-    data: Counts
-    events: Events | None
-    pointwise: bool  # whether the likelihood saw where in its bin each event lies
+    sources: tuple[Source, ...]  # answers are for the first
     grid: Grid
-    field: Field
-    terms: tuple[str, ...]  # the name of each of the field's bases
-    slopes: np.ndarray  # of each of the field's effects
-    latents: np.ndarray
+    blocks: tuple[Block, ...]
+    parts: tuple[np.ndarray, ...]  # each block's latents; for named numbers, those themselves
     spectra: tuple[np.ndarray, ...]
     parameters: dict[str, np.ndarray]
     free: tuple[str, ...]  # the parameters that were not fixed
@@ -51,34 +50,66 @@ class Fit:
     sample_stats: dict[str, np.ndarray]
     history: dict[str, np.ndarray]
     diagnostics: Diagnostics
+    model: Any = None  # the CoxProcess
+
+    def of(self, name: str) -> Self:
+        """The same fit, answering for another of its data sets."""
+        place = labels.find([source.name for source in self.sources], name, "data set")
+        others = self.sources[:place] + self.sources[place + 1 :]
+        return dataclasses.replace(self, sources=(self.sources[place], *others))
+
+    @property
+    def data(self) -> Counts:
+        return self.sources[0].data
+
+    @property
+    def events(self) -> Events | None:
+        return self.sources[0].events
+
+    @property
+    def pointwise(self) -> bool:
+        return self.sources[0].pointwise
 
     @property
     def draws(self) -> int:
-        return len(self.latents)
+        return len(self.parts[0])
+
+    @property
+    def latents(self) -> np.ndarray:
+        return np.hstack(self.parts)
 
     @property
     def components(self) -> tuple[str, ...]:
         """The names of the parts that add up to the log rate."""
-        return tuple(dict.fromkeys([*(effect.name for effect in self.field.effects), *self.terms]))
+        return tuple(dict.fromkeys(block.name for block in self.blocks if block.in_rate))
 
     @property
     def unit(self) -> str:
         """The unit of the rate, in words."""
-        axes = self.data.frame.axes
-        if self.data.regions is not None and self.data.weighted:
+        data, axes = self.data, self.data.frame.axes
+        if data.relative:
+            return "relative risk"
+        if data.weighted and data.regions is not None:
             axes = axes[2:]
         units = [axis.unit or "unit" for axis in axes]
         if len(units) > 1 and units[0] == units[1]:
             units[:2] = ["unit area" if units[0] == "unit" else f"{units[0]}²"]
-        units += ["unit of exposure"] * self.data.weighted
+        units += ["unit of exposure"] * data.weighted
         units += ["trial"] * (self.events is not None and self.events.trials > 1)
         return " per ".join(["events", *units])
 
+    @functools.cached_property
+    def canvas(self) -> Canvas:
+        windows = tuple(source.data.window for source in self.sources)
+        return Canvas(self.data.frame, self.grid, self.data.groups, windows)
+
     def chunks(self, width: int = 0) -> list[slice]:
         """The draws, a few at a time, for work that takes `width` numbers a draw."""
-        size = max(1, CHUNK // max(width, self.field.size, math.prod(self.field.shape)))
+        cells = self.data.rows * math.prod(self.grid.shape)
+        size = max(1, CHUNK // max(width, cells, sum(part.shape[1] for part in self.parts)))
         return [slice(start, start + size) for start in range(0, self.draws, size)]
 
+    @in_float64
     def collect(self, sampler: Sampler, width: int = 0) -> np.ndarray:
         """A sampler's values in every draw. Only those are kept, however large its work."""
         first, *rest = self.chunks(width)
@@ -89,6 +120,7 @@ class Fit:
             cores.each(lambda chunk: np.copyto(values[chunk], sampler(chunk)), rest)
         return values
 
+    @in_float64
     def average(self, sampler: Sampler) -> np.ndarray:
         """The mean of a sampler's values over the draws."""
 
@@ -98,47 +130,114 @@ class Fit:
         with cores.quiet():
             return np.divide(sum(cores.each(total, range(4))), self.draws)
 
-    def parts(self, chunk: slice) -> list[tuple[Basis, np.ndarray, np.ndarray]]:
-        """Each basis, with its latents and its spectrum in these draws."""
-        kind = self.latents.dtype if self.latents.size > LARGE else float
-        latents = self.field.split(np.asarray(self.latents[chunk], kind))[1]
-        spectra = [np.asarray(spectrum[chunk], kind) for spectrum in self.spectra]
-        return list(zip(self.field.bases, latents, spectra))
+    def support(self, where: Any = None, covariates: Covariates = None) -> Support:
+        """For the data's bins, other bins, or model coordinates (n, d)."""
+        known = [name for block in self.blocks for name in block.covariates]
+        for name in covariates or ():
+            labels.find(list(dict.fromkeys(known)), name, "covariate")
+        if where is None:
+            return dataclasses.replace(self._own, given=covariates) if covariates else self._own
+        make: Any = Support.of_bins if isinstance(where, Counts) else Support.of_points
+        return make(self.canvas, self.sources[0].name, where, covariates)
 
     @functools.cached_property
-    def _binning(self) -> Binning:
+    def _own(self) -> Support:
         """Kept, since regions have to be cut by every cell."""
-        return Binning.of(self.data, self.grid)
+        return Support.of_cells(self.canvas, self.sources[0].name, self.data)
 
-    def rates(self, by_cell: bool = False) -> Sampler:
-        """The mean rate in each bin: (draws, *counts.shape), or `by_cell` (draws, groups, n)."""
-        shape = (self.field.shape[0], math.prod(self.grid.shape)) if by_cell else self.data.shape
-        binning = Direct() if by_cell else self._binning
+    def term(self, index: int, support: Support, masked: bool = True) -> tuple[Any, bool]:
+        """A sampler of one block's values, or None; and whether they lie on the support's bins."""
+        block, mask = self.blocks[index], self.blocks[index].mask(support) if masked else 1
+        if not np.any(mask) or (found := block.sampler(support)) is None:
+            return None, False
+        stream = sum(not isinstance(b.basis, Scalars) for b in self.blocks[:index])
+        large = sum(part.size for part in self.parts) > LARGE
+        kind = self.parts[-1].dtype if large else float
 
-        def sample(chunk: slice) -> np.ndarray:
-            coefficients = [basis.coefficients(xi, a) for basis, xi, a in self.parts(chunk)]
-            values = self.field.log_rate(list(self.slopes[chunk].T), coefficients, binning)[0]
-            return np.exp(values, dtype=float).reshape(-1, *shape)
+        def sample(chunk: Any) -> np.ndarray:
+            seeds = [(self.seed, stream, i) for i in np.arange(self.draws)[chunk]]
+            draws = (np.asarray(a[index][chunk], kind) for a in (self.parts, self.spectra))
+            values = found[0](*draws, seeds)
+            return values * mask if np.ndim(mask) else values
+
+        return sample, found[1]
+
+    def log_rates(self, x: np.ndarray, covariates: Covariates = None, only: str = "") -> Sampler:
+        """(draws, groups, n) at model coordinates (n, d), of all components or `only` one."""
+        support = self.support(x, covariates)
+        chosen = [i for i, block in enumerate(self.blocks) if only in ("", block.name) and len(x)]
+        terms = [term for i in chosen if (term := self.term(i, support)[0])]
+
+        def sample(chunk: Any) -> np.ndarray:
+            result = np.zeros((len(self.parts[0][chunk]), self.data.rows, len(x)))
+            for term in terms:
+                result += term(chunk)
+            return result
 
         return sample
 
+    def rates(self, bins: Counts | None = None, covariates: Covariates = None) -> Sampler:
+        """The mean rate (draws, *bins.shape) in any bins, by default the data's."""
+        return self.rates_on(self.support(bins, covariates))
+
+    def rates_on(self, support: Support) -> Sampler:
+        terms, on_bins = zip(*(self.term(index, support) for index in range(len(self.blocks))))
+        total, bins = Sum(support.binning, on_bins, (self.data.rows, support.size)), support.bins
+        step = max(1, CHUNK // (support.size * self.data.rows))
+
+        def piece(rows: Any) -> np.ndarray:
+            log_rate = total.log_rate([term and term(rows) for term in terms])[0]
+            return np.exp(log_rate, dtype=float).reshape(-1, *bins.shape)  # type: ignore[union-attr]
+
+        def sample(chunk: Any) -> np.ndarray:
+            """In smaller pieces if the bins cover many more cells than the fit had."""
+            rows = np.arange(self.draws)[chunk]
+            pieces = [piece(rows[i : i + step]) for i in range(0, len(rows), step)]
+            return np.concatenate(pieces) if pieces[1:] else pieces[0]
+
+        return sample
+
+    def cell_rates(self) -> tuple[Sampler, Counts]:
+        """The rate in each cell, and the cells as bins."""
+        cells = Counts.blank(self.data, self.grid.edges, self.data.window)
+        return self.rates_on(Support.of_cells(self.canvas, self.sources[0].name, cells)), cells
+
     def expected(self, bins: np.ndarray | None = None) -> Sampler:
-        """Expected counts: (draws, *counts.shape), or (draws, n) in a mask of `bins`."""
-        rates, effort = self.rates(), self.data.effort
-        if bins is None:
-            return lambda chunk: rates(chunk) * effort
-        chosen, effort = np.flatnonzero(bins), effort[bins]
-        return lambda chunk: rates(chunk).reshape(-1, bins.size).take(chosen, axis=1) * effort
+        """Counts expected to be seen: (draws, *counts.shape), or (draws, n) in a mask of `bins`."""
+        rates, effort, stages = self.rates(), self.data.effort, self.sources[0].stages(self.blocks)
+
+        def sample(chunk: Any) -> np.ndarray:
+            expected = (rates(chunk) * effort).reshape(-1, effort.size)
+            if stages is not None:
+                parts = [
+                    None
+                    if b.in_rate
+                    else b.basis.coefficients(x[chunk] * 1.0, a[chunk]).astype(float)
+                    for b, x, a in zip(self.blocks, self.parts, self.spectra)
+                ]
+                eta = stages.linearise(np.log(expected + 1e-300), parts)[0][:, : effort.size]
+                expected = np.exp(eta) * (effort.ravel() > 0)
+            return (
+                expected.reshape(-1, *effort.shape) if bins is None else expected[:, bins.ravel()]
+            )
+
+        return sample
 
     def expected_counts(self) -> np.ndarray:
         """The expected count in each bin, observed or not: (draws, *counts.shape)."""
         return self.collect(self.expected(), self.data.counts.size)
 
-    def likelihood(self, ndim: int, draws: Any = slice(None)) -> Poisson:
+    def likelihood(self, ndim: int, draws: Any = slice(None)) -> Likelihood:
         """The likelihood, ready for arrays of `ndim` axes with the draws on the first."""
-        if "dispersion" not in self.parameters:
-            return Poisson()
-        return NegativeBinomial(self.parameters["dispersion"][draws].reshape(-1, *[1] * (ndim - 1)))
+        shape = (-1, *[1] * (ndim - 1))
+        return jax.tree.map(lambda value: value[draws].reshape(shape), self.sources[0].likelihood)
+
+    @in_float64
+    def log_density(
+        self, counts: np.ndarray, expected: np.ndarray, draws: Any = slice(None)
+    ) -> Any:
+        """Of some counts (n,), given their `expected` values (draws, n)."""
+        return np.asarray(self.likelihood(2, draws).log_density(counts, np.log(expected + 1e-300)))
 
     def sample_counts(self, expected: np.ndarray, seed: int) -> np.ndarray:
         rng = np.random.default_rng([self.seed, 2, seed])
@@ -148,82 +247,20 @@ class Fit:
         """Counts simulated from each draw: (draws, *counts.shape)."""
         return self.sample_counts(self.expected_counts(), seed)
 
-    def log_rates(self, x: np.ndarray, covariates: Covariates = None, only: str = "") -> Sampler:
-        """(draws, groups, n) at model coordinates (n, d), of all components or `only` one."""
-        known = [effect.name for effect in self.field.effects[1:]]
-        if unknown := set(covariates or ()) - set(known):
-            raise ValueError(f"There is no covariate {unknown.pop()!r}. The model has {known}.")
-        columns = {
-            index: self._covariate(effect, x, covariates or {})
-            for index, effect in enumerate(self.field.effects)
-            if only in ("", effect.name) and len(x)
-        }
-        clock = np.column_stack([axis.clock(c) for axis, c in zip(self.data.frame.axes, x.T)])
-        cells = self.grid.centred(x)
+    def pick(self, values: np.ndarray, group: Any, weights: Any = 1.0) -> np.ndarray:
+        """From (draws, groups, ...), one group or the weighted sum of all."""
+        if group is None:
+            return values[:, 0] if values.shape[1] == 1 else (values * weights).sum(axis=1)
+        return values[:, self.row(group)]
 
-        def sample(chunk: slice) -> np.ndarray:
-            slopes = self.slopes[chunk]
-            result = np.zeros((len(slopes), self.field.shape[0], len(x)))
-            for index, values in columns.items():
-                result += slopes[:, index, None, None] * values
-            for index, (basis, latents, spectrum) in enumerate(self.parts(chunk)):
-                if only not in ("", self.terms[index]) or not len(x):
-                    continue
-                if cells is None or basis.snapped:
-                    seeds = [(self.seed, index, i) for i in np.arange(self.draws)[chunk]]
-                    result += basis.at(latents, spectrum, x, clock, seeds)
-                else:
-                    values = basis.cells(basis.coefficients(latents, spectrum))
-                    values = np.broadcast_to(values, (*values.shape[:2], *self.grid.shape))
-                    result += values.reshape(*values.shape[:2], -1).take(cells, axis=2)
-            return result
+    def row(self, group: Any) -> int:
+        return labels.find(self.data.groups or (), group, "group")
 
-        return sample
+    @property
+    def shares(self) -> np.ndarray:
+        """Each group's weight (groups, 1) in every rate of all together.
 
-    def _covariate(self, effect: Any, x: np.ndarray, given: Mapping[str, Any]) -> np.ndarray:
-        if effect.name == "intercept":
-            return effect.values
-        if effect.name in given:
-            source = given[effect.name]
-            if not covariate_values.is_field(source):
-                values = np.asarray(source, float)
-                if values.shape[-1:] not in ((), (len(x),)) or not np.isfinite(values).all():
-                    raise ValueError(f"The covariate {effect.name!r} needs a finite value a point.")
-                return values - effect.centre
-            frame = self.data.frame
-            return covariate_values.at_points(effect.name, source, frame, x, True) - effect.centre
-        if not Window(tuple(e[None, [0, -1]] for e in self.grid.edges)).contains(x).all():
-            raise ValueError(
-                f"The covariate {effect.name!r} is not known outside the window. "
-                f"Pass its values there, as covariates={{{effect.name!r}: ...}}."
-            )
-        return effect.values[:, (self.data if effect.on_bins else self.grid).locate(x)]
-
-    def predict(self, bins: Counts, covariates: Covariates = None) -> tuple[Sampler, np.ndarray]:
-        """Expected counts (draws, *bins.shape) in any bins, and the effort in each."""
-        low = np.maximum([cuts[0] for cuts in bins.cuts], np.array(bins.window.bounds)[:, 0])
-        high = np.minimum([cuts[-1] for cuts in bins.cuts], np.array(bins.window.bounds)[:, 1])
-        grid, centres = self.grid.covering(list(zip(low, np.maximum(low, high))))
-        overlap = bins.window.overlap(bins.cuts, grid.edges, bins.regions)
-        used = np.flatnonzero(np.bincount(overlap.indices))
-        overlap, given, lifts = overlap[:, used], dict(covariates or {}), []
-        for effect, slope in zip(self.field.effects, self.slopes.T):
-            if effect.name in given and not covariate_values.is_field(given[effect.name]):
-                values = covariate_values.per_bin(effect.name, given[effect.name], bins, True)
-                lifts.append((slope, np.broadcast_to(values - effect.centre, bins.shape)))
-                given[effect.name] = effect.centre
-        log_rates, factor = self.log_rates(mesh(centres)[used], given), bins.exposure * bins.live
-        step = max(1, CHUNK // max(len(used) * self.field.shape[0], 1))
-
-        def piece(chunk: np.ndarray) -> np.ndarray:
-            rate = np.exp(log_rates(chunk))
-            expected = (overlap @ rate.reshape(math.prod(rate.shape[:2]), -1).T).T
-            lift = sum(np.multiply.outer(slope[chunk], values) for slope, values in lifts)
-            return expected.reshape(-1, *bins.shape) * np.exp(lift) * factor
-
-        def sample(chunk: slice) -> np.ndarray:
-            """In smaller pieces if the bins cover many more cells than the fit had."""
-            rows = np.arange(self.draws)[chunk]
-            return np.concatenate([piece(rows[i : i + step]) for i in range(0, len(rows), step)])
-
-        return sample, overlap.sum(axis=1).reshape(bins.bin_shape) * factor
+        Rates add over groups. Rates per head average, by the groups' shares of all the exposure.
+        """
+        effort = self.data.effort.reshape(self.data.rows, -1).sum(axis=1, keepdims=True)
+        return effort / effort.sum() if self.data.weighted else np.ones_like(effort)

@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from gpcox.observations.counts import Counts
-from gpcox.observations.windows import midpoints
-from gpcox.posterior.estimate import Estimate, quantiles
+from gpcox.data import labels
+from gpcox.data.counts import Counts
+from gpcox.data.windows import midpoints
+from gpcox.posterior.estimate import Estimate, apart, quantiles
 from gpcox.posterior.fit import Fit
 
 BLOCK = 40_000_000  # draws times bins that are held at once
@@ -18,13 +19,13 @@ def places(bins: Counts) -> dict[str, Any]:
     table: dict[str, Any] = {}
     size = int(np.prod(bins.bin_shape))
     if bins.groups is not None:
-        table["group"] = np.repeat(np.array(groups), size)
+        table["group"] = np.repeat(labels.column(groups), size)
     if bins.regions is not None:
         table["region"] = np.tile(np.arange(size) * len(bins.regions) // size, len(groups))
     x = np.tile(bins.centres, (len(groups), 1))
     for index, (name, column) in enumerate(frame.decode(x).items()):
         if index != frame.time:
-            table[name] = column
+            table[apart(name)] = column
             continue
         cuts, axis = bins.cuts[index], frame.axes[index]
         right = np.searchsorted(cuts, x[:, index])
@@ -42,8 +43,10 @@ def _columns(fit: Fit, level: float) -> dict[str, np.ndarray]:
     step = max(1, BLOCK // fit.draws)
     blocks = [summarise(slice(first, first + step)) for first in range(0, size, step)]
     mean, low, high = np.hstack(blocks).reshape(3, *fit.data.shape)
+    expected = fit.average(fit.expected()) if fit.sources[0].observers else mean * fit.data.effort
+    expected = np.where(np.isnan(fit.data.exposure), np.nan, expected)
     band = {"rate": mean, "rate_low": low, "rate_high": high}
-    return {"observed": fit.data.counts, "expected": mean * fit.data.effort} | {
+    return {"observed": fit.data.counts, "expected": expected} | {
         name: np.where(fit.data.volume > 0, values, np.nan) for name, values in band.items()
     }
 
@@ -61,14 +64,15 @@ def to_xarray(fit: Fit, level: float) -> Any:
 
     data = fit.data
     coords = {
-        a.name: a.decode(midpoints(c), clock=True) for a, c in zip(data.frame.axes, data.cuts)
+        apart(a.name): a.decode(midpoints(c), clock=True)
+        for a, c in zip(data.frame.axes, data.cuts)
     }
     if data.frame.centre is not None:
         coords = dict(zip(["x_km", "y_km", *list(coords)[2:]], coords.values()))
     if data.regions is not None:
         coords = {"region": np.arange(len(data.regions))} | dict(list(coords.items())[2:])
     if data.groups is not None:
-        coords = {"group": list(data.groups)} | coords
+        coords = {"group": labels.column(data.groups)} | coords
     values = {name: (list(coords), column) for name, column in _columns(fit, level).items()}
     return xr.Dataset(values, coords, {"rate_unit": fit.unit, "level": level})
 
@@ -91,11 +95,12 @@ def summary(fit: Fit) -> Any:
     return pd.DataFrame.from_dict(parameter_rows(fit), orient="index", columns=columns)
 
 
-def describe(fit: Fit) -> str:
+def describe(fit: Fit, verdict: str) -> str:
     rows = parameter_rows(fit)
     width = max(map(len, rows), default=0)
     lines = [f"Posterior by {fit.method}, {fit.draws:,} draws, of {fit.data!r}"]
-    lines.append(f"The rate is in {fit.unit}.")
+    lines += [f"  and of {source.name}, {source.data!r}" for source in fit.sources[1:]]
+    lines.append(f"The rate is {'a' if fit.data.relative else 'in'} {fit.unit}.")
     for label, (_, _, low, median, high) in rows.items():
         lines.append(f"  {label:{width}}  {median:9.4g}  (95% interval {low:.4g} to {high:.4g})")
-    return "\n".join([*lines, repr(fit.diagnostics)])
+    return "\n".join([*lines, verdict])

@@ -1,0 +1,1 @@
+"""Arrays, threads, devices and linear maps: one formula serves NumPy and JAX."""

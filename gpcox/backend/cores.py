@@ -1,0 +1,79 @@
+"""Work in NumPy: in pieces that fit a core's cache, on every core."""
+
+import contextlib
+import contextvars
+import functools
+import os
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+from typing import Any
+
+import jax
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+PIECE = 120_000  # numbers in each of a piece's arrays
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+MOST_THREADS = 8  # more would only queue for the interpreter
+
+
+class _BlasLimit:
+    """One thread for BLAS, from when the first user enters until the last one leaves."""
+
+    def __init__(self) -> None:
+        self.lock, self.users = threading.Lock(), 0
+
+    @functools.cached_property
+    def libraries(self) -> ThreadpoolController:
+        return ThreadpoolController()
+
+    def __enter__(self) -> None:
+        with self.lock:
+            if not self.users:
+                self.limit = self.libraries.limit(limits=1, user_api="blas")
+            self.users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self.lock:
+            self.users -= 1
+            if not self.users:
+                self.limit.restore_original_limits()
+
+
+_blas = _BlasLimit()
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """No warnings for trial steps that overflow, and no BLAS threads spinning against ours."""
+    with _blas, np.errstate(all="ignore"):
+        yield
+
+
+def each(function: Callable[[Any], Any], items: Any) -> list[Any]:
+    """`map` on all cores. NumPy lets go of the interpreter while it works on large arrays."""
+    if len(items) <= 1 or CORES == 1:
+        return [function(item) for item in items]
+    context, double = contextvars.copy_context(), jax.dtypes.canonicalize_dtype(float) == np.float64
+
+    def run(item: Any) -> Any:
+        # JAX keeps its settings by thread, and a user's kernel may be written in it.
+        with jax.enable_x64(double), jax.numpy_rank_promotion("allow"):
+            return context.copy().run(function, item)
+
+    with ThreadPoolExecutor(min(CORES, MOST_THREADS)) as pool:
+        return list(pool.map(run, items))
+
+
+def in_pieces(function: Callable[[Any], Any], batch: Any, width: int) -> Any:
+    """`function(batch)`, for work that takes `width` numbers a row."""
+    rows = len(jax.tree.leaves(batch)[0])
+    wanted = -(-rows * width // PIECE)
+    if wanted == 1:
+        return function(batch)
+    # The pieces do not depend on the number of cores, so neither does the rounding.
+    ends = np.linspace(0, rows, min(rows, wanted + wanted % 2) + 1).astype(int)
+    pieces = [jax.tree.map(lambda a, i=i, j=j: a[i:j], batch) for i, j in pairwise(ends)]
+    return jax.tree.map(lambda *parts: np.concatenate(parts), *each(function, pieces))

@@ -1,0 +1,31 @@
+"""Counts that are known only to lie in a range, written as "<5", "<=4" or "1-4"."""
+
+import re
+from typing import Any
+
+import numpy as np
+
+WIDEST = 200  # the likelihood sums over every count in a range
+_RANGE = re.compile(r"(<=|≤|<)\s*(\d+)|(\d+)\s*(?:-|\u2013|to)\s*(\d+)")
+
+
+def split(values: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+    """The values with NaN for the ranges, and each range's flat bin, least and most: (n, 3)."""
+    if values.dtype.kind not in "OUT":
+        return values, None
+    rest: Any = values.astype(object)
+    ranges = []
+    for place, value in enumerate(values.flat):
+        if not isinstance(value, str) or re.fullmatch(r"\s*[\d.]+\s*", value):
+            continue
+        sign, limit, low, high = (_RANGE.fullmatch(value.strip()) or _RANGE.match("1-0")).groups()  # type: ignore[union-attr]
+        low, high = (0, int(limit) - (sign == "<")) if sign else (int(low), int(high))
+        if not 0 <= high - low < WIDEST:
+            row = np.unravel_index(place, values.shape)
+            raise ValueError(
+                f"The count in row {', '.join(map(str, row))} is {str(value)!r}. Give a number, "
+                f"NaN, or a range of under {WIDEST} such as '<5' or '1-4'."
+            )
+        ranges.append((place, low, high))
+        rest.flat[place] = np.nan
+    return rest, np.array(ranges) if ranges else None

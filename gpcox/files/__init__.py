@@ -1,0 +1,1 @@
+"""Files: the saved form of a fit, and writing that loses nothing."""

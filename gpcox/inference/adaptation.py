@@ -1,0 +1,67 @@
+"""Tune the chains in windows, as Stan does.
+
+The step size and the parameters' covariance follow the stochastic approximation of Andrieu and
+Thoms (2008), pooled over the chains. A trajectory is a quarter turn of the slowest direction
+(Neal 2011), whose frequency shows in its lag-one correlation.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from gpcox.inference import settings
+
+
+class Tuning(NamedTuple):
+    step: float
+    length: float  # of a trajectory
+    target: float  # the acceptance rate
+    centre: np.ndarray  # t = centre + spread @ u
+    spread: np.ndarray
+
+
+def init(t: np.ndarray, covariance: np.ndarray, target: float) -> Tuning:
+    spread = np.linalg.cholesky(covariance)
+    return Tuning(settings.FIRST_STEP, settings.FIRST_LENGTH, target, t, spread)
+
+
+def after_step(tuning: Tuning, acceptance: float, gain: float) -> Tuning:
+    """Rejections grow as the square of the step. It shrinks more readily than it grows."""
+    gain = settings.COLLAPSE[1] if acceptance < settings.COLLAPSE[0] else gain
+    error = np.clip(math.log((1 - tuning.target) / (1.002 - acceptance)) / 2, *settings.STEP_CHANGE)
+    return tuning._replace(step=min(tuning.step * math.exp(gain * error), settings.LONGEST_STEP))
+
+
+def after_window(tuning: Tuning, t: np.ndarray) -> Tuning:
+    """Fit the parameters' centre and spread to their draws (..., parameters)."""
+    if not t.size:
+        return tuning
+    t = t.reshape(-1, t.shape[-1])
+    trust = len(t) / (len(t) + settings.PRIOR_DRAWS * t.shape[1])
+    covariance = trust * np.atleast_2d(np.cov(t.T)) + (1 - trust) * tuning.spread @ tuning.spread.T
+    return tuning._replace(centre=t.mean(axis=0), spread=np.linalg.cholesky(covariance))
+
+
+def lengthened(tuning: Tuning, trace: np.ndarray, named: int, acceptance: float) -> Tuning:
+    """With longer trajectories, if a trace (chains, steps, quantities) has a slow direction."""
+    jumps = (np.diff(trace, axis=1) ** 2).mean((0, 1)) / (2 * trace.var((0, 1)) + 1e-300)
+    correlation = np.where(np.ptp(trace, axis=(0, 1)) > 0, 1 - jumps / max(acceptance, 0.1), 0)
+    slowest = max(correlation[:named].max(initial=0), np.quantile(correlation[named:], 0.8))
+    if slowest < settings.SLOW:
+        return tuning
+    factor = min(math.pi / 2 / math.acos(min(slowest, 0.99)), settings.MOST_LENGTHENING)
+    return tuning._replace(length=tuning.length * factor)
+
+
+def stricter(tuning: Tuning, acceptance: float) -> Tuning:
+    """A chain that sticks or diverges in the neck of a funnel needs shorter steps."""
+    target = min(1 - (1 - max(tuning.target, acceptance)) / 3, settings.ACCEPTANCE["most"])
+    return tuning._replace(target=target, step=tuning.step / math.sqrt(3))
+
+
+def settled(old: np.ndarray, new: np.ndarray, named: int) -> bool:
+    """Whether the traces of two windows have about the same means."""
+    shift = abs(new.mean((0, 1)) - old.mean((0, 1))) / (new.std((0, 1)) + 1e-150)
+    limit = settings.SETTLED + 4 / math.sqrt(new.shape[0] * new.shape[1])
+    return bool(max(shift[:named].max(initial=0), np.quantile(shift[named:], 0.9)) < limit)

@@ -1,0 +1,1 @@
+"""`CoxProcess`: terms and observations joined, laid on a grid, fitted, or shown to NumPyro."""

@@ -1,0 +1,138 @@
+"""Score models on data that they have not seen. Scores belong to bins, not to the grid."""
+
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from scipy.special import logsumexp
+
+from gpcox.data.counts import Counts
+from gpcox.model import guesses
+from gpcox.model.process import CoxProcess
+from gpcox.posterior.estimate import Estimate
+from gpcox.posterior.tables import places
+
+
+def _predict(model: CoxProcess, hidden: np.ndarray, options: Any) -> tuple[Any, Any, np.ndarray]:
+    """Fit without the `hidden` bins. Return the fit, and their expected counts and log scores."""
+    data = model.data
+    fit = model.with_data(data.without(hidden)).fit(**{"progress": False, **options})
+    expected = fit.collect(fit.expected(hidden))
+    density = fit.log_density(np.nan_to_num(data.counts[hidden]), expected)
+    return fit, expected, logsumexp(density, axis=0) - np.log(fit.draws)
+
+
+def _blocks(x: np.ndarray, count: int) -> np.ndarray:
+    """Labels that cut points (n, d) into `count` compact blocks of about equal size."""
+    if count == 1:
+        return np.zeros(len(x), int)
+    order = np.argsort(x[:, np.ptp(x, axis=0).argmax()], kind="stable")
+    half, labels = count // 2, np.empty(len(x), int)
+    first, second = np.split(order, [len(x) * half // count])
+    labels[first], labels[second] = _blocks(x[first], half), half + _blocks(x[second], count - half)
+    return labels
+
+
+def _folds(data: Counts, count: int) -> np.ndarray:
+    """Blocks if neighbouring bins are alike, since a bin's neighbours would give it away."""
+    places = data.observed.reshape(data.rows, -1).any(axis=0)
+    if not 2 <= count <= places.sum():
+        raise ValueError(f"folds={count} must lie between 2 and the number of observed bins.")
+    if data.regions is None and guesses.correlation(data) is None:
+        return np.random.default_rng(0).permutation(data.counts.size).reshape(data.shape) % count
+    x, labels = data.centres[places], np.zeros(len(places))
+    if data.frame.time is not None and x.shape[1] > 1:  # time and space have no common unit
+        x = x / np.maximum(np.ptp(x, axis=0), 1e-300)
+    labels[places] = _blocks(x, count)
+    return np.broadcast_to(labels.reshape(data.bin_shape), data.shape)
+
+
+def cross_validate(model: CoxProcess, folds: Any = 10, **options: Any) -> Any:
+    """Hold out each fold of bins in turn. Returns a table with each bin's `log_score`.
+
+    `folds` is their number, or a label per bin (NaN for bins that are never held out). Given a
+    number, the folds are compact blocks if neighbouring bins are alike, and otherwise random.
+    The score is the log posterior predictive probability of the bin's count: higher is better.
+    `options` go to `fit`.
+    """
+    import pandas as pd
+
+    data = model.data
+    if isinstance(folds, numbers.Integral):
+        folds = _folds(data, int(folds))
+    else:
+        folds = data.per_bin("folds", folds)
+    folds = np.where(data.observed, folds, np.nan)
+    scores = np.full(data.shape, np.nan)
+    for fold in np.unique(folds[~np.isnan(folds)]):
+        scores[folds == fold] = _predict(model, folds == fold, options)[2]
+    values = {"fold": folds, "observed": data.counts, "log_score": scores}
+    table = pd.DataFrame(places(data) | {key: value.ravel() for key, value in values.items()})
+    return table.dropna(subset="fold").astype({"fold": int, "observed": int})
+
+
+def compare(models: Mapping[str, Any], folds: Any = 5, **options: Any) -> Any:
+    """Rank models, or their fits, by `cross_validate` on the same folds, the best first.
+
+    `difference` is the total log score less the best one's, and `se` is its standard error,
+    from the scatter between the folds.
+    """
+    import pandas as pd
+
+    named = {name: getattr(model, "model", model) for name, model in models.items()}
+    for name, model in named.items():
+        if not isinstance(model, CoxProcess):
+            raise TypeError(f"{name!r} holds no model that can be refitted. Give its CoxProcess.")
+        mine, first = model.data, next(iter(named.values())).data
+        same = np.array_equal(mine.counts, first.counts, equal_nan=True)
+        if not (same and all(map(np.array_equal, mine.cuts, first.cuts))):
+            raise ValueError(
+                f"{name!r} is a model of different data, {mine!r}, so its score cannot be "
+                "compared. Give every model the same counts in the same bins."
+            )
+    tables = {name: cross_validate(model, folds, **options) for name, model in named.items()}
+    scores = pd.DataFrame({n: t.groupby("fold")["log_score"].sum() for n, t in tables.items()})
+    gaps = scores.sub(scores[scores.sum().idxmax()], axis=0)
+    table = {
+        "log_score": scores.sum(),
+        "difference": gaps.sum(),
+        "se": gaps.std() * len(gaps) ** 0.5,
+    }
+    return pd.DataFrame(table).sort_values("log_score", ascending=False)
+
+
+def backtest(
+    model: CoxProcess, horizon: Any, origins: int = 8, level: float = 0.9, **options: Any
+) -> Any:
+    """Forecast each of the last `origins` stretches of `horizon` from the data before it.
+
+    Returns a row per forecast bin, with its `observed` count, the `expected` one, the predictive
+    interval from `low` to `high`, and the `log_score`. Covariates are taken as known ahead.
+    """
+    import pandas as pd
+
+    data, index = model.data, model.data.frame.time_for("A backtest")
+    cuts, axis = data.cuts[index], data.frame.axes[index]
+    steps = round(axis.length(horizon) / np.median(np.diff(cuts)))
+    if steps < 1 or origins < 1 or steps * origins > len(cuts) - 3:
+        raise ValueError(
+            f"{origins} forecasts of {steps} bins do not fit into {len(cuts) - 1} bins. "
+            "Use fewer origins, or a horizon of at least one bin."
+        )
+    period = np.searchsorted(cuts, data.centres[:, index]).reshape(data.bin_shape) - 1
+    period, where, tables = np.broadcast_to(period, data.shape), pd.DataFrame(places(data)), []
+    for origin in range(len(cuts) - 1 - steps * origins, len(cuts) - 1, steps):
+        hidden = period >= origin
+        fit, expected, scores = _predict(model, hidden, options)
+        low, high = Estimate(fit.sample_counts(expected, 0), "count").interval(level)
+        table = where[hidden.ravel()].assign(
+            origin=axis.decode([cuts[origin]])[0],
+            observed=data.counts[hidden],
+            expected=expected.mean(axis=0),
+            low=low,
+            high=high,
+            log_score=scores,
+        )
+        tables.append(table[(data.observed & (period < origin + steps))[hidden]])
+    return pd.concat(tables)

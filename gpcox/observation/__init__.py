@@ -1,0 +1,1 @@
+"""From the rate to the data: bins, observation models and likelihoods."""

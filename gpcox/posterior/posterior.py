@@ -1,0 +1,73 @@
+"""`Posterior`: a fit's answers, joined with its tables, checks, figures and files."""
+
+import functools
+import html
+import os
+from typing import Any
+
+from gpcox.posterior import checks, diagnostics, evidence, export, tables
+from gpcox.posterior.answers import Answers
+
+
+class Posterior(Answers):
+    """What `CoxProcess.fit` returns."""
+
+    def summary(self) -> Any:
+        """A pandas table of the free parameters."""
+        return tables.summary(self)
+
+    def to_frame(self, level: float = 0.95) -> Any:
+        """A pandas row per bin: its place, observed and expected counts, and the rate's band."""
+        return tables.to_frame(self, level)
+
+    def to_xarray(self, level: float = 0.95) -> Any:
+        """The columns of `to_frame` as an xarray Dataset in the shape of the counts."""
+        return tables.to_xarray(self, level)
+
+    def to_arviz(self) -> Any:
+        """An `InferenceData` under ArviZ 0.x, and a `DataTree` under 1.x."""
+        return export.to_arviz(self)
+
+    def check(self) -> checks.Checks:
+        """Posterior predictive checks, with a remedy for each that fails."""
+        return self._checks
+
+    @functools.cached_property
+    def _checks(self) -> checks.Checks:
+        return checks.check(self)
+
+    @property
+    def problems(self) -> tuple[str, ...]:
+        """All that speaks against the fit: in the computation, and in the model's checks."""
+        checked = self.method != "prior" and any(s.data.observed.any() for s in self.sources)
+        return self.diagnostics.problems + (self.check().problems if checked else ())
+
+    @property
+    def verdict(self) -> str:
+        """The one headline, with its reasons."""
+        if self.method == "prior":
+            return self.diagnostics.notes[0]
+        first = diagnostics.headline(not self.problems)
+        return diagnostics.listed(first, self.problems, self.diagnostics.notes)
+
+    def evidence(self) -> evidence.Evidence:
+        """The evidence against a constant rate."""
+        return evidence.evidence(self)
+
+    def plot(self, ax: Any = None, **options: Any) -> Any:
+        """The rate over time with its bands, or a map of its mean. Returns the axes."""
+        from gpcox import plots
+
+        return (plots.rate if len(self.grid.shape) == 1 else plots.mean_map)(self, ax, **options)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one netCDF file, atomically, that `gpcox.load` and ArviZ both open."""
+        from gpcox.files import netcdf
+
+        netcdf.save(self, path)
+
+    def __repr__(self) -> str:
+        return tables.describe(self, self.verdict)
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{html.escape(repr(self))}</pre>"

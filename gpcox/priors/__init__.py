@@ -1,0 +1,1 @@
+"""Priors as transforms of a standard normal, and the table of a model's parameters."""

@@ -1,0 +1,1 @@
+"""The terms that add up to the log rate, one file for each kind."""
