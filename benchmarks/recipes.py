@@ -122,9 +122,113 @@ def oil(folder):
         )
 
 
+def habitat(folder):
+    """The gorillas' covariates, as terms."""
+    import rioxarray
+
+    elevation, vegetation = (
+        rioxarray.open_rasterio(folder / f"gorillas_{name}.tif").squeeze("band", drop=True)
+        for name in ("elevation", "vegetation")
+    )
+    return {"vegetation": gpcox.Factor(vegetation), "elevation": gpcox.Smooth(elevation)}
+
+
+def gorilla_habitat(folder):
+    nests = pd.read_csv(folder / "gorillas_nests.csv")[["x", "y"]]
+    events = gpcox.Events(nests, geojson(folder / "gorillas_window.geojson"), unit="m")
+    fit = gpcox.CoxProcess(events, covariates=habitat(folder)).fit()
+    print(fit.total(), fit.effect("vegetation"), sep="\n")
+    print(fit.effect("elevation", at=1900, reference=1500))
+    return fit
+
+
+def gorilla_plots(folder):
+    import geopandas
+
+    nests = pd.read_csv(folder / "gorillas_nests.csv")[["x", "y"]]
+    plots = geopandas.read_file(folder / "gorillas_plots.gpkg").union_all()
+    events = gpcox.Events(nests, plots, crop=True, unit="m")
+    for covariates in (None, habitat(folder)):
+        fit = gpcox.CoxProcess(events, covariates=covariates).fit()
+        park = fit.total(geojson(folder / "gorillas_window.geojson"))
+        print(f"{len(events)} nests in the plots, covariates {list(covariates or ())}; park's {park}")
+    return fit
+
+
+def dolphins(folder):
+    import shapely
+
+    seen, lines, area = (
+        pd.read_csv(folder / f"dolphins_{name}.csv") for name in ("sightings", "transects", "area")
+    )
+    data = gpcox.Counts.on_transects(seen[["x", "y"]], seen["distance"], lines, width=8, unit="km")
+    for kernel in (False, None):
+        fit = gpcox.CoxProcess(data, kernel).fit()
+        print("with the GP," if kernel is None else "at one density,", fit.total(shapely.Polygon(area)))
+    return fit
+
+
+def glasgow(folder):
+    import geopandas
+
+    zones = geopandas.read_file(folder / "glasgow_zones.gpkg").set_index("IZ").geometry
+    table = pd.read_csv(folder / "glasgow_admissions.csv").query("year == 2010").set_index("IZ")
+    data = gpcox.Counts.in_regions(table["observed"], zones, expected=table["expected"], unit="m")
+    fit = gpcox.CoxProcess(data, covariates={"zone": gpcox.RegionEffect()}).fit()
+    risks = fit.expected_counts() / table["expected"][zones.index].to_numpy()
+    print(f"{((risks > 1).mean(axis=0) > 0.95).sum()} zones are likely above 1")
+    if (path := folder.parent / "references" / "glasgow_2010_bym.csv").exists():
+        bym = pd.read_csv(path, index_col="IZ").loc[zones.index]
+        low, middle, high = np.quantile(np.log(risks), [0.025, 0.5, 0.975], axis=0)
+        widths = np.quantile((high - low) / np.log(bym["hi"] / bym["lo"]), [0.05, 0.5, 0.95])
+        print(f"BYM: {(bym['p'] > 0.95).sum()} zones; correlation of log risks", end=" ")
+        print(f"{np.corrcoef(middle, np.log(bym['rr']))[0, 1]:.4f}; widths over its", widths.round(2))
+    return fit
+
+
+def seat_belts(folder):
+    table = pd.read_csv(folder / "uk_seatbelts_monthly.csv")
+    months = pd.date_range("1969", periods=len(table) + 1, freq="MS")
+    vans, law = gpcox.Counts(table["VanKilled"], months), {"law": gpcox.Step("1983-02")}
+    effect = np.log(gpcox.CoxProcess(vans, covariates=law, season="1 year").fit().effect("law").draws)
+    print(f"van drivers: {effect.mean():.2f} ± {effect.std():.2f} in logs")
+    options = {"season": "1 year", "likelihood": "negative-binomial"}
+    drivers = gpcox.Counts(table["drivers"], months)
+    fit = gpcox.CoxProcess(drivers, covariates={"change": gpcox.Step()}, **options).fit()
+    print("all drivers:", fit.when("change"), fit.effect("change"), sep="\n  ")
+    return fit
+
+
+def coal_step(folder):
+    for kernel in (False, None):
+        step = {"change": gpcox.Step()}
+        fit = gpcox.CoxProcess(gpcox.datasets.coal_mining(), kernel, covariates=step).fit()
+        print("with the GP" if kernel is None else "a step alone", fit.when("change"), sep="\n  ")
+        print(" ", fit.effect("change"))
+    return fit
+
+
+def hus(folder):
+    reports = pd.read_csv(folder / "hus_reports.csv", parse_dates=["admitted", "reported"])
+    for today in pd.date_range("2011-05-28", "2011-06-12", freq="3D"):
+        days, known = pd.date_range("2011-05-07", today), reports[reports["reported"] <= today]
+        now, final = (
+            table.groupby("admitted")["cases"].sum().reindex(days, fill_value=0)
+            for table in (known, reports)
+        )
+        data = gpcox.Counts(now, pd.date_range(days[0], periods=len(days) + 1))
+        fit = gpcox.CoxProcess(data, observation=gpcox.Delay(reports=known)).fit()
+        week = fit.nowcast().total((days[-7], None))
+        print(f"{today:%d %B}: {now[-7:].sum()} known, {final[-7:].sum()} in the end; {week}")
+    return fit
+
+
 RECIPES = {
     f.__name__: f
-    for f in (bei, gorillas, sids, campylobacter, laguardia, spikes, lansing, fires, mauna_loa, oil)
+    for f in (
+        *(bei, gorillas, gorilla_habitat, gorilla_plots, dolphins, sids, glasgow, seat_belts),
+        *(coal_step, hus, campylobacter, laguardia, spikes, lansing, fires, mauna_loa, oil),
+    )
 }
 
 if __name__ == "__main__":
@@ -145,3 +249,6 @@ if __name__ == "__main__":
         print(f"{fit or ''}\n{time.perf_counter() - start:.1f} s, {memory:.1f} GB")
         if fit and args.figures:
             fit.plot().figure.savefig(args.figures / f"{args.names[0]}.png")
+            for name in fit.model._specification.terms:
+                figure = gpcox.plots.effect(fit, name).figure
+                figure.savefig(args.figures / f"{args.names[0]}_{name}.png")

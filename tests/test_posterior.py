@@ -230,7 +230,7 @@ def test_a_large_posterior_is_summarised_without_all_its_draws_in_memory(rng):
     fit.total(), fit.ratio((0, 1e5), (1e5, 2e5)), fit.peak(), fit.check(), fit.plot()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < (0.2 + 0.15 * min(gpcox.cores.CORES, 8)) * fit.expected_counts().nbytes
+    assert peak < (0.2 + 0.15 * min(gpcox.backend.cores.CORES, 8)) * fit.expected_counts().nbytes
 
 
 @pytest.mark.parametrize("season", [20, 20.003, 7.3])

@@ -2,11 +2,12 @@
 
 The step size and the parameters' covariance follow the stochastic approximation of Andrieu and
 Thoms (2008), pooled over the chains. A trajectory is a quarter turn of the slowest direction
-(Neal 2011), whose frequency shows in its lag-one correlation.
+(Neal 2011), whose frequency shows in its lag-one correlation. It is lengthened only while the
+squared jump per gradient holds up (Pasarica and Gelman 2010).
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,8 @@ class Tuning(NamedTuple):
     target: float  # the acceptance rate
     centre: np.ndarray  # t = centre + spread @ u
     spread: np.ndarray
+    trial: Any = None  # after a lengthening: the old length, the slowest quantity and its jumps
+    fixed: bool = False  # whether longer trajectories have proved of no use
 
 
 def init(t: np.ndarray, covariance: np.ndarray, target: float) -> Tuning:
@@ -45,13 +48,24 @@ def after_window(tuning: Tuning, t: np.ndarray) -> Tuning:
 
 def lengthened(tuning: Tuning, trace: np.ndarray, named: int, acceptance: float) -> Tuning:
     """With longer trajectories, if a trace (chains, steps, quantities) has a slow direction."""
-    jumps = (np.diff(trace, axis=1) ** 2).mean((0, 1)) / (2 * trace.var((0, 1)) + 1e-300)
-    correlation = np.where(np.ptp(trace, axis=(0, 1)) > 0, 1 - jumps / max(acceptance, 0.1), 0)
-    slowest = max(correlation[:named].max(initial=0), np.quantile(correlation[named:], 0.8))
-    if slowest < settings.SLOW:
-        return tuning
-    factor = min(math.pi / 2 / math.acos(min(slowest, 0.99)), settings.MOST_LENGTHENING)
-    return tuning._replace(length=tuning.length * factor)
+    jumps = (np.diff(trace, axis=1) ** 2).mean((0, 1)) / max(acceptance, 0.1)
+    if tuning.trial is not None:
+        length, slowest, before = tuning.trial
+        if jumps[slowest] / tuning.length < settings.WORTH_LENGTHENING * before / length:
+            return tuning._replace(length=length, trial=None, fixed=True)
+    correlation = np.where(jumps > 0, 1 - jumps / (2 * trace.var((0, 1)) + 1e-300), 0)
+    usual_rate = named + np.argsort(correlation[named:])[len(correlation[named:]) * 4 // 5]
+    slowest = max([*range(named), usual_rate], key=correlation.__getitem__)
+    if tuning.fixed or correlation[slowest] < settings.SLOW:
+        return tuning._replace(trial=None)
+    factor = min(math.pi / 2 / math.acos(min(correlation[slowest], 0.99)), settings.MOST_LENGTHENING)
+    trial = tuning.length, slowest, jumps[slowest]
+    return tuning._replace(length=tuning.length * factor, trial=trial)
+
+
+def afresh(tuning: Tuning) -> Tuning:
+    """For a new force, under which what was learnt of the trajectories no longer holds."""
+    return Tuning(settings.FIRST_STEP, settings.FIRST_LENGTH, *tuning[2:5])
 
 
 def stricter(tuning: Tuning, acceptance: float) -> Tuning:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from gpcox.inference.adaptation import Tuning
 from gpcox.inference.gaussian import Gaussian
 from gpcox.inference.problem import Draws, Report
 from gpcox.inference.table import Table
-from gpcox.inference.transitions import Info, State, Target, hamiltonian, no_u_turn
+from gpcox.inference.transitions import Info, State, Target, excess_of, hamiltonian, no_u_turn
 from gpcox.inference.whitening import Point, Whitening
 
 
@@ -29,6 +30,7 @@ class Chains:
         informed = np.flatnonzero(fit.centre.weights > 0)
         bins = rng.choice(informed if len(informed) else [0], settings.WATCHED_BINS)
         u, residuals = rng.standard_normal((count, len(t))), fit.residuals(rng, count).x
+        u *= np.minimum(1, settings.FIRST_REACH / (fit.marginal.reach + 1e-9))
         if not nuts and shear.helps(fit, residuals):
             coordinates: Any = shear.Shear.of(fit, rng)
             table, z = None, rng.standard_normal(residuals.shape)
@@ -38,10 +40,12 @@ class Chains:
             z = coordinates.whiten(residuals)
         if not nuts:
             u, z = (q[np.arange(count) * settings.SUPERCHAINS // count] for q in (u, z))
-        self.target = Target(problem, coordinates, table, bins.astype(np.int32))
+        self.target = Target(problem, coordinates, table, bins.astype(np.int32), fit.held)
         self._place(arithmetic._replace(compiled=arithmetic.compiled or table is None))
         spectra = tuple(np.zeros((count, *np.shape(s))) for s in problem.spectra(t))
-        self.state = State((u, z), None, (u, z), Point(u, z, spectra), np.zeros((count, len(bins))))
+        held = np.tile(() if fit.held is None else fit.held.values, (count, 1))
+        rates = np.zeros((count, len(bins)))
+        self.state = State((u, z), None, (u, z), Point(u, z, spectra), rates, held)
         self._restart(u, z)
 
     def _place(self, arithmetic: devices.Arithmetic) -> None:
@@ -74,26 +78,48 @@ class Chains:
             self._place(self.arithmetic._replace(compiled=True))
         size = tuning.step if self.nuts else min(tuning.step, tuning.length / steps)
         info = self._transition(size * jitter, most.bit_length() - 1 if self.nuts else steps)
-        (t, latents, _), rates = devices.get((self.state.point, self.state.watched))
+        if self.target.held is not None:
+            self._leap()
+        (t, latents, _), rates = self.point, devices.get(self.state.watched)
         watched = [t, latents[:, list(traits.watched)], rates, rates.mean(axis=1)]
         return info, np.column_stack(watched).astype(float)
 
-    def adopt(self, tuning: Tuning) -> None:
+    def _leap(self) -> None:
+        position, held, excess = devices.get((self.state.position, self.state.held, self.state.excess))
+        for far, (index, leap) in itertools.product(settings.LEAPS, enumerate(self.target.held.leaps)):
+            new, pair = np.array(held, float), slice(2 * index, 2 * index + 2)
+            new[:, pair], odds = leap.propose(new[:, pair], far, self.rng)
+            with self.arithmetic.active():
+                proposed = devices.get(excess_of(tuple(self._placed), (position, new)))
+            taken = excess - proposed + odds > np.log(self.rng.random(self.count))
+            held, excess = np.where(taken[:, None], new, held), np.where(taken, proposed, excess)
+            self.gradients += self.count
+        self.state = self.state._replace(held=held)
+        self._restart(*position)
+
+    @property
+    def point(self) -> Point:
+        point, held = devices.get((self.state.point, self.state.held))
+        return point._replace(latents=self.target.held.filled(point.latents, held)) if held.size else point
+
+    def adopt(self, tuning: Tuning) -> Tuning:
         """Move to the tuning's coordinates, with every chain staying where it is."""
-        problem, old, table, _ = self.target
-        u, z = devices.get(self.state.position)
+        (_, old, table, *_), (u, z) = self.target, devices.get(self.state.position)
         if table is not None:  # parameters that interact cause rejections that no step size cures
             host = self.arithmetic._replace(compiled=False)
-            error = Whitening.table_error(*host.put((old, problem, u, z, table)))
-            if np.fmin(abs(error - np.median(error)), 0.5).mean() > 1 - tuning.target:
+            problem, own = self.target.at(devices.get(self.state.held))
+            error = Whitening.table_error(*host.put((own, problem, u, z, table)))
+            if np.fmin(abs(error - np.median(error)), 0.5).mean() > settings.TABLE_ERROR * (1 - tuning.target):
                 self.target = self.target._replace(table=None)
                 self._place(self.arithmetic._replace(compiled=True))
+                tuning = adaptation.afresh(tuning)
         new = {"centre": tuning.centre, "spread": tuning.spread}
         self.target = self.target._replace(coordinates=old._replace(**new))
         placed = self._placed.coordinates._replace(**self.arithmetic.put(new))
         self._placed = self._placed._replace(coordinates=placed)
         t = old.centre + u @ old.spread.T
         self._restart(np.linalg.solve(tuning.spread, (t - tuning.centre).T).T, z)
+        return tuning
 
     def rescue(self, stuck: Array) -> None:
         """Draw in any chain that began where the Gaussian is badly wrong."""
@@ -127,15 +153,15 @@ def _warm_up(chains: Chains, tuning: Tuning, most: int, named: int, report: Repo
         trace, length = np.stack(traces[span // 3 if window == 0 else 0 :], axis=1), tuning.length
         if window and not chains.nuts and length / tuning.step < most:
             tuning = adaptation.lengthened(tuning, trace, named, float(np.mean(rates)))
-        tuning = adaptation.after_window(tuning, trace[..., :free])
-        chains.adopt(tuning)
-        steady = tuning.length == length and rates[-1] > tuning.target - settings.SHORT_OF_TARGET
+        slow = tuning.length > length
+        tuning = chains.adopt(adaptation.after_window(tuning, trace[..., :free]))
+        steady = not slow and rates[-1] > tuning.target - settings.SHORT_OF_TARGET
         if previous is not None and (
             (steady and adaptation.settled(previous, trace, named)) or chains.spent > 1 / 4
         ):
             break
         previous = trace
-    return tuning
+    return tuning._replace(trial=None, fixed=False)  # a whole run is a better judge than a window
 
 
 class _Run(NamedTuple):
@@ -151,7 +177,7 @@ class _Run(NamedTuple):
         run = self._replace(traces=(*self.traces, trace), infos=(*self.infos, info))
         if len(run.traces) % run.thin:
             return run
-        t, *fields = devices.get(chains.state.point)
+        t, *fields = chains.point
         points = (*run.points, Point(t, *jax.tree.map(lambda a: a.astype(dtype), fields)))
         if len(points) < 2 * room:
             return run._replace(points=points)
@@ -178,7 +204,7 @@ def sample(
     tuning = adaptation.init(fit.centre.t, fit.marginal.covariance, settings.ACCEPTANCE[kind])
     tuning = _warm_up(chains, tuning, most, named, report)
     room = max(-(-draws // count), int(settings.KEPT_VALUES / 2 / count / traits.size))
-    run, retunes = _Run(), 0
+    run, retunes, first = _Run(), 0, length
     while True:
         while len(run.traces) < length:
             run = run.extended(chains, tuning, most, dtype, length if nuts else room)
@@ -196,15 +222,15 @@ def sample(
         if (shortfall <= 1 and not diverging) or left < 0.25 or length >= settings.LONGEST_RUN:
             break
         rough = diverging or rates.min() < rates.mean() / 2
-        if retunes < settings.RETUNES and left > 4 and (rough or shortfall > settings.RETUNE_ABOVE):
+        retuning = rough or (shortfall > settings.RETUNE_ABOVE and not (nuts or tuning.fixed))
+        if retunes < settings.RETUNES and left > 4 and retuning:
             # Draws under another tuning would be of another chain, so these count as warm-up.
-            tuning = adaptation.after_window(tuning, trace[..., :free])
+            tuning, length = adaptation.after_window(tuning, trace[..., :free]), first
             if rough:
                 tuning = adaptation.stricter(tuning, rates.mean())
             else:
                 tuning = adaptation.lengthened(tuning, trace, named, rates.mean())
-            chains.adopt(tuning)
-            run, retunes = _Run(), retunes + 1
+            tuning, run, retunes = chains.adopt(tuning), _Run(), retunes + 1
         elif shortfall <= 1:
             break
         else:

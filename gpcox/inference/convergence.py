@@ -68,11 +68,12 @@ def least_effective(draws: int) -> float:
 def shortfall(facts: dict[str, float], draws: int) -> float:
     """How many times longer a run must be to pass the verdict, and be as precise as its draws."""
     least, rate = least_effective(draws), settings.RATE_DRAWS * draws / facts["usual_rate_ess"]
+    parameter = settings.PARAMETER_DRAWS * draws / facts["parameter_ess"]
     width = (facts["width_error"] / settings.WIDTH_ERROR) ** 2 * draws / 1000
     needs = [
         (facts["r_hat"] - 1) / (settings.R_HAT - 1),
         least / min(facts["parameter_ess"], facts["rate_ess"]),
         settings.TAIL_SHARE * least / facts["tail_ess"],
-        min(max(rate, width), settings.PRECISION_STEPS * draws / facts["steps"]),
+        min(max(rate, parameter, width), settings.PRECISION_STEPS * draws / facts["steps"]),
     ]
     return float(np.nan_to_num(np.max(needs), nan=np.inf))

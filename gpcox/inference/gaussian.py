@@ -118,7 +118,7 @@ class Solver(NamedTuple):
         problem, scale = centre.problem, centre.scale
         block = factorise(problem, centre.jacobian, scale, centre.weights, centre.gain, centre.far)
         rounded = not double and problem.tolerates_float32(scale**2 * centre.gain, centre.weights)
-        cost = problem.traits.size + problem.traits.bins + block.root.size // 200
+        cost = problem.traits.size + problem.traits.bins + block.root.size // settings.BLOCK_COST
         single = rounded and cost > settings.SINGLE_ABOVE
         arithmetic = devices.Arithmetic(single, devices.accelerated())
         return cls(centre, block, rounded, cost, arithmetic, arithmetic.put(block))
@@ -184,6 +184,7 @@ class Gaussian(NamedTuple):
     informed: float  # the effective number of latents that the data determine
     converged: bool = False
     history: tuple[dict[str, Any], ...] = ()
+    held: Any = None  # see `leaps`
 
     def residuals(self, rng: np.random.Generator, count: int) -> Solution:
         """Draws of the latents less their mean, stacked."""

@@ -96,4 +96,5 @@ def mode(fit: Gaussian, draws: int, rng: np.random.Generator, report: Report, dt
             break
         report("finding the mode")
     t = centre.t[None]
-    return Draws(t, centre.mean[None], centre.problem.spectra(t), facts={"settled": found})
+    mean = centre.mean if fit.held is None else fit.held.filled(centre.mean)
+    return Draws(t, mean[None], centre.problem.spectra(t), facts={"settled": found})

@@ -39,7 +39,9 @@ class Traits:
     bins: int  # the length of eta
     width: int  # that of the longest array that one draw needs
     linear: bool  # whether eta is linear in the coefficients
+    sheet: bool  # whether, if not, the shear can flatten it
     watched: tuple[int, ...]  # the latents that stand for named coefficients
+    held: tuple[int, ...]  # pairs of latents, a size and a place, that only leaps can move
     noise_parameters: tuple[int, ...]  # the parameters of the likelihoods
 
 
@@ -53,6 +55,9 @@ class Problem(Protocol):
     def amplitude(self, t: Array, spectra: tuple[Array, ...]) -> Array: ...
 
     def linearise(self, coefficients: Array) -> tuple[Array, Jacobian]: ...
+
+    def holding(self, values: Array) -> "Problem":
+        """With the held latents at `values`, whatever the coefficients say."""
 
     def energy(self, eta: Array, t: Array) -> Array:
         """The negative log likelihood, up to a constant."""

@@ -5,6 +5,7 @@ SOLVE_LIMIT = 1000  # iterations; a solve that needs more has a useless precondi
 DRAW_TOLERANCE = 1e-3  # per informed latent, which puts a draw's error at 3% of an sd
 NEWTON_TOLERANCE = 1e-3  # relative; the next Newton step corrects what this one leaves
 TRACE_TOLERANCE = 0.005  # times the root of the informed latents, which is the trace's own noise
+BLOCK_COST = 200  # entries of a dense block that cost as much as one latent
 SINGLE_ABOVE = 4000  # the cost from which single precision is quicker
 BATCH_VALUES = 1_000_000  # numbers in a batch of solves on a CPU; devices take 20 times more
 
@@ -60,10 +61,12 @@ WIDE_REACH = 0.25  # a posterior this wide in log amplitude has tails that need 
 HEAVY_TAILS = (0.5, 4)  # if log rates also have this variance, a run is this many times longer
 TABLE_REACH = 6.0  # sd of each parameter that the table of amplitudes spans
 TABLE_VALUES = 5e6  # and its size, at most
+TABLE_ERROR = 0.8  # the share of the allowed rejections that the table may cause
 TRUSTED_SPAN = 4.0  # sd of a parameter over which the mean's linear response to it is used
 
 # Adaptation.
 FIRST_STEP, LONGEST_STEP = 0.4, 1.0  # radians of a standard normal's rotation
+FIRST_REACH = 0.4  # the change in log amplitude at which chains start, at most
 FIRST_LENGTH = 2.0  # of a trajectory; a little over a quarter turn gives independent draws
 MOST_STEPS = 1024  # in a trajectory, as in Stan
 JITTER = (0.5, 1.2)  # varied steps break resonances, and let a chain out of a tight corner
@@ -75,6 +78,7 @@ WINDOWS = 12  # of warm-up, at most
 WINDOW_DRAWS = 120  # in each, over all chains
 PRIOR_DRAWS = 8  # per parameter: the weight of the old covariance against a window's
 SLOW = 0.45  # the lag-one correlation over which trajectories lengthen
+WORTH_LENGTHENING = 0.75  # the share of the squared jump per gradient that it must keep
 MOST_LENGTHENING = 2.0  # in one window
 SHORT_OF_TARGET = 0.25  # the acceptance may end the warm-up this far under its target
 SETTLED = 0.3  # sd by which the means may still move between windows, beyond their noise
@@ -83,8 +87,8 @@ RETUNE_ABOVE = 3.0  # if a run must be this many times longer, better tuning is 
 RETUNES = 4  # times that a run may be discarded for better tuning
 
 # What a run aims for.
-RATE_DRAWS = 0.5  # effective draws of the rate, per draw asked for
-PRECISION_STEPS = 4  # per draw; a longer run is made only for the verdict
+RATE_DRAWS, PARAMETER_DRAWS = 0.5, 0.3  # effective draws of each, per draw asked for
+PRECISION_STEPS = 6  # per draw; a longer run is made only for the verdict
 WIDTH_ERROR = 0.018  # the relative Monte Carlo error of the bands' width, at 1,000 draws
 
 # The verdict. The first two are the limits at which RStan warns.
@@ -99,6 +103,10 @@ SHEAR_BINS = 160  # every gradient factorises matrices of this size
 SHEAR_WIDTH = 30_000  # and multiplies by this many columns, at most
 SHEAR_CLASSES = 96  # of latents whose amplitudes move alike
 SHEAR_CORRECTIONS = (3, 40)  # Newton steps onto the sheet, at least and at most
+
+# Leaps. Near ones vary in reach, so that some suit a sharp peak and some a broad one.
+LEAPS = (True, False, False, True, False, False)  # after each step, whether each is a far one
+LEAP_REACH = ((0.1, 3.0), (0.01, 30.0))  # in sd of the size, and in the closest places' distance
 
 # Two optima.
 RIVAL = 3.0  # nats; an optimum this near the best holds about 5% of the mass

@@ -30,7 +30,7 @@ def helps(fit: Gaussian, residuals: np.ndarray) -> bool:
     """Whether the Gaussian's own draws miss the sheet by far, and the bins are few."""
     centre, traits = fit.centre, fit.centre.problem.traits
     few = 0 < np.count_nonzero(centre.weights) <= settings.SHEAR_BINS
-    if traits.linear or traits.noise_parameters or not few or traits.width >= settings.SHEAR_WIDTH:
+    if not traits.sheet or traits.noise_parameters or not few or traits.width >= settings.SHEAR_WIDTH:
         return False
     eta = centre.problem.linearise(centre.scale * (centre.mean + residuals))[0]
     miss = np.sqrt(centre.weights) * (eta - centre.jacobian.apply(centre.scale * residuals))

@@ -18,6 +18,11 @@ class Target(NamedTuple):
     coordinates: Any  # a Whitening or a Shear
     table: Any  # of amplitudes; if None, JAX differentiates the true ones
     watched: Array  # a few bins
+    held: Any  # see `leaps`
+
+    def at(self, values: Array) -> tuple[Problem, Any]:
+        """The problem and the coordinates, for any held latents' values."""
+        return self[:2] if self.held is None else self.held.bind(*self[:2], values)
 
 
 class Info(NamedTuple):
@@ -37,6 +42,7 @@ class State(NamedTuple):
     gradient: tuple[Array, Array]
     point: Point
     watched: Array  # the log expected counts of a few bins
+    held: Array
 
 
 def _square(tree: Any) -> Array:
@@ -49,8 +55,9 @@ def hamiltonian(shared: Any, chains: Any) -> tuple[State, Info]:
 
     Only the posterior's departure from it limits the step, however many latents there are.
     """
-    problem, coordinates, table, watched, steps = shared
+    target, steps = Target(*shared[:-1]), shared[-1]
     start, momentum, angle, threshold = chains
+    (problem, coordinates), table = target.at(start.held), target.table
     xp, angle = namespace(angle), angle[:, None]
     cos, sin = xp.cos(angle), xp.sin(angle)
 
@@ -68,7 +75,7 @@ def hamiltonian(shared: Any, chains: Any) -> tuple[State, Info]:
     carry: Any = (1, *first)
     _, q, p = while_loop(lambda carry: carry[0] < steps, step, carry)
     excess, point, eta, gradient = coordinates.with_force(problem, *q, table)
-    end = State(q, excess, gradient, point, eta[:, watched])
+    end = State(q, excess, gradient, point, eta[:, target.watched], start.held)
     error = excess - start.excess + _square((q, kick(p, gradient, angle / 2)))
     error -= _square((start.position, momentum))
     error = xp.where(xp.isnan(error), np.inf, error)
@@ -80,6 +87,13 @@ def hamiltonian(shared: Any, chains: Any) -> tuple[State, Info]:
     acceptance, counts = xp.exp(-xp.maximum(error, 0)), xp.full(moved.shape, steps)
     info = Info(acceptance, moved, error > settings.DIVERGENT, counts, start.excess, angle[:, 0])
     return jax.tree.map(choose, end, start), info
+
+
+@devices.batched
+def excess_of(shared: Any, chains: Any) -> Array:
+    position, held = chains
+    problem, coordinates = Target(*shared).at(held)
+    return coordinates.evaluate(problem, *position)[0]
 
 
 @devices.batched
@@ -97,8 +111,8 @@ def _no_u_turn(shared: Any, chain: Any) -> tuple[State, Info]:
     )
 
     start, momentum, size, seed = chain
-    problem, coordinates, _, watched, depth = shared
-    cut = len(start.position[0])
+    target, depth = Target(*shared[:-1]), shared[-1]
+    (problem, coordinates), cut = target.at(start.held), len(start.position[0])
 
     def potential(q: Array) -> Array:
         return coordinates.evaluate(problem, q[:cut], q[cut:])[0] + q @ q / 2
@@ -120,7 +134,7 @@ def _no_u_turn(shared: Any, chain: Any) -> tuple[State, Info]:
     position = (tree.z_proposal[:cut], tree.z_proposal[cut:])
     excess, point, eta, gradient = coordinates.with_force(problem, *position, None)
     excess = jnp.where(jnp.isnan(excess), jnp.inf, excess)
-    state = State(position, excess, gradient, point, eta[watched])
+    state = State(position, excess, gradient, point, eta[target.watched], start.held)
     acceptance = tree.sum_accept_probs / jnp.maximum(tree.num_proposals, 1)
     moved, energy = (tree.z_proposal != q).any(), tree.z_proposal_energy
     return state, Info(acceptance, moved, tree.diverging, tree.num_proposals, energy, size)

@@ -98,9 +98,7 @@ def _draw(
     draws = draw(gaussian, count, search.rng, search.report, np.float32 if single else float)
     facts = {"converged": gaussian.converged and draws.facts.get("settled", True)}
     facts["missed_optimum"] = attempt.missed(draws.t)
-    facts["missed_time"] = 0.0
-    if method != "map":
-        facts["missed_time"] = timing.missed(layout, gaussian, draws.latents, search.rng)
+    facts["missed_time"] = timing.missed(gaussian, draws.latents)
     return attempt, dataclasses.replace(draws, facts=draws.facts | facts)
 
 

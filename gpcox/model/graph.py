@@ -61,11 +61,15 @@ class Model(Module):
             for index in range(first, first + basis.size, -(-basis.size // _WATCHED_LEVELS))
         ]
         straight = all(prior.straight for basis in scalars for prior in basis.priors)
+        held = [first + i for basis, first in zip(bases, ends) if basis.leaps for i in (0, 1)]
+        linear = straight and all(predictor.linear for predictor in predictors)
         traits = Traits(
             size=ends[-1],
             bins=outputs[-1],
             width=max(ends[-1], outputs[-1], sum(math.prod(p.sum.shape) for p in predictors)),
-            linear=straight and all(predictor.linear for predictor in predictors),
+            linear=linear,
+            sheet=not (linear or held or any(predictor.stages for predictor in predictors)),
+            held=tuple(held),
             watched=tuple(watched),
             noise_parameters=tuple(slots(measurements)),
         )
@@ -93,6 +97,15 @@ class Model(Module):
             whole = xp.broadcast_to(whole, (*lead, basis.copies, math.prod(basis.shape)))
             parts.append(whole.reshape(*lead, -1))
         return join(parts)
+
+    def holding(self, values: Array, sizes: Any = True) -> Model:
+        """Steps held at latents `values`. `sizes` may be False, or by step a size in their place."""
+        bases: list[Any] = list(self.bases)
+        for step, index in enumerate(i for i, basis in enumerate(bases) if basis.leaps):
+            size, time = (p.value(values[..., 2 * step + i]) for i, p in enumerate(bases[index].priors))
+            size = (size if sizes is True else sizes.get(step, size)) if sizes else None
+            bases[index] = bases[index].replace(held=(size, time))
+        return self.replace(bases=tuple(bases))
 
     def predict(self, parts: Sequence[Array]) -> tuple[Array, tuple[Tangent, ...]]:
         """`eta` from each block's coefficients, and each predictor's Jacobian."""

@@ -27,7 +27,7 @@ from gpcox.terms.sizing import WRAP, Flaws, Plan
 _EVENTS_RESOLUTION = (4.0, 1.5, 1.0)
 _SEASON_RESOLUTION = 1.5  # every period repeats a season's cells, so it can do with fewer
 _COUNTS_RESOLUTION = (2.0, 0.4, 0.4)
-_COUNTS_GRAIN = (8, 2, 2)  # counts cannot tell how the rate varies on finer cells than this
+_COUNTS_GRAIN = 2  # counts cannot tell how the rate varies on finer cells than this
 _RICH = 200  # nor on any, if they are this large: they fix each bin's mean rate
 _WRAP_TAIL = 0.05  # of the variance may wrap round, for the longer of the likely length scales
 PROMISED_WRAP, WORST_BLUR = 0.01, 3.0  # what draws that have been made may have
@@ -164,7 +164,7 @@ def _refined(spec: Specification, cells: Cells, values: Values) -> Cells:
     """Halve the cells along the worst-resolved axes, until all will do or the limit is met."""
     ndim, time, wanted = len(cells.grain), spec.data.frame.time, wanted_resolution(spec)
     pointwise = any(source.pointwise for source in spec.sources)
-    most = math.inf if pointwise else _COUNTS_GRAIN[min(ndim, 3) - 1]
+    most = math.inf if pointwise else _COUNTS_GRAIN
     while spec.grain is None:
         resolution = np.array(_resolution(spec, cells, values))
         resolution[np.array(cells.grain) >= most] = math.inf

@@ -160,7 +160,7 @@ class CoxProcess:
     def whitened(self, seed: int = 0) -> Callable[[], None]:
         """The same posterior as a NumPyro model that is nearly a standard normal, for `MCMC`."""
         with cores.quiet():
-            best = Search(np.random.default_rng(seed), 100).best(self._first)
+            best = Search(np.random.default_rng(seed), 100, precise=True).best(self._first)
         return view.whitened(best.layout, best.fit)
 
     def _description(self) -> Options:

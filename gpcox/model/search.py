@@ -83,9 +83,8 @@ class Search:
                 return futile(looked[-1]) or self._trimmed(attempt, fit) is not attempt
             return futile(fit.centre.t)
 
-        start = timing.start(layout, nested.Start(attempt.t, 0.0, radius), self.rng, self.limit)
-        arguments = (self.rng, self.limit, self.report, astray, self.precise)
-        fit = nested.approximate(layout.model, start, *arguments)
+        start, arguments = nested.Start(attempt.t, 0.0, radius), (self.rng, self.limit, self.report)
+        fit = timing.approximate(layout, start, *arguments, astray, precise=self.precise)
         reached = attempt._replace(t=fit.centre.t, fit=fit, history=attempt.history + fit.history)
         finished = fit.converged or len(fit.history) == self.limit
         if futile(reached.t) or (finished and not fit.converged and self.limit < 20):

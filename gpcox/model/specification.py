@@ -30,10 +30,12 @@ from gpcox.terms.base import Block, Context, Term, Unknown
 from gpcox.terms.bases import Independent, Scalars
 from gpcox.terms.factor import Factor
 from gpcox.terms.slope import Slope
+from gpcox.terms.step import Step
 
 RESERVED = ("intercept", "latent", "counts", "expected", "chain", "draw", "bin", "")
 # Groups can each absorb a shared rate, whose scale would then drift towards 0 for ever.
 _SHARED_SCALE = (-1.0, 0.6)  # so it gets a log-normal prior
+_BESIDE_STEP = 0.2  # its mean beside a step to be found, which should take the largest change
 _DRIFT = (3, 0.5)  # a season keeps its shape for at least this many periods, with this sd in logs
 
 
@@ -83,7 +85,8 @@ def specify(data: Any, options: Options) -> Specification:
     limits = np.array([own.window.bounds for own in binned.values()])
     bounds = list(zip(limits[..., 0].min(axis=0).tolist(), limits[..., 1].max(axis=0).tolist()))
     context = Context(binned, parameters, _domain(first.frame, bounds), options.intercept is None)
-    fields, terms = _fields(options, context), _terms(options, first)
+    terms = _terms(options, first)
+    fields = _fields(options, context, any(isinstance(t, Step) and t.unknown for t in terms.values()))
     blocks = _levels(binned, options.intercept)
     for name, term in terms.items():
         blocks += term.blocks(name, context)
@@ -164,10 +167,11 @@ def _levels(binned: Mapping[str, Counts], intercept: Any) -> list[Block]:
     return blocks
 
 
-def _fields(options: Options, context: Context) -> list[Block]:
+def _fields(options: Options, context: Context, searching: bool) -> list[Block]:
     """The GP, the seasons, and each group's own level and variation."""
     kernel, grouped = options.kernel, context.data(None).groups is not None
-    default = Matern32(dist.LogNormal(*_SHARED_SCALE) if grouped else None)
+    scale = dist.Exponential(1 / _BESIDE_STEP) if searching else None
+    default = Matern32(dist.LogNormal(*_SHARED_SCALE) if grouped else scale)
     parts = [] if kernel is False else [default if kernel in (None, True) else kernel]
     parts += _seasons(options.season, options.drift, context)
     blocks = [block for part in parts for block in gp.fields(part, context)]

@@ -7,96 +7,100 @@ from scipy.special import ndtr, softmax
 
 from gpcox.inference import nested
 from gpcox.inference.gaussian import Gaussian
-from gpcox.model.graph import Model
+from gpcox.inference.leaps import Held, Leap
 from gpcox.model.layout import Layout
-from gpcox.priors.prior import Prior
-from gpcox.terms.step import Change
 
-_CANDIDATES = 256  # times that are tried at once; a longer series is searched again round the best
-
-
-def unknown(layout: Layout) -> list[int]:
-    """The blocks that are steps at unknown times."""
-    return [i for i, b in enumerate(layout.blocks) if isinstance(b, Change) and b.time is None]
-
-
-def _without(model: Model, blocks: list[int]) -> Model:
-    """The model with some steps of size 0."""
-    bases: list[Any] = list(model.bases)
-    for i in blocks:
-        bases[i] = bases[i].replace(priors=(Prior.of("", 0.0), bases[i].priors[1]))
-    return model.replace(bases=tuple(bases))
+_CANDIDATES = 192  # times that are tried across the range, and as many again round the best
+_ROUNDS = 4  # of moving the steps to better times, at most
+_BETTER = 2.0  # nats by which another time must lead
+_EXPLORING = 0.3  # the share of far leaps that go anywhere, in case the Gaussian misjudges a time
+_WIDENED = 1.2  # a leap's sd for the size, over the Gaussian's
+_NEAR = 0.03  # of the range: a time this close to a draw counts as reached
+_EDGE = 6.0  # the latent that stands for an end of the range
 
 
-def _scan(layout: Layout, block: int, fit: Gaussian, times: np.ndarray) -> tuple[Any, Any, Any]:
-    """For a fit without the step: at each time its latent, its best size's, and its log evidence."""
-    model, centre = fit.centre.problem, fit.centre
-    size, time = layout.model.bases[block].priors  # type: ignore[attr-defined]
-    first = sum(basis.size for basis in layout.model.bases[:block])
-    unit, zero = np.eye(1, len(centre.mean), first)[0], float(size.coordinate(0.0))
-    unit_size = Prior.of("", 0.0).replace(spread=float(size.slope(np.zeros(1))[0]))
-    bases: list[Any] = list(model.bases)  # type: ignore[attr-defined]
-    bases[block] = bases[block].replace(priors=(unit_size, time))
-    latents, columns = time.coordinate(times), []
-    for latent in latents:
-        point = centre.scale * centre.mean
-        point[first : first + 2] = 0.0, latent
-        columns.append(model.replace(bases=tuple(bases)).linearise(point)[1].apply(unit))  # type: ignore[attr-defined]
-    roots = np.array(columns) * np.sqrt(centre.weights)
-    solved = fit.solver.solve(centre, [(0.0, root, 0.0, (1e-6, 1e-8)) for root in roots])
-    # What the other terms could absorb of a step does not count as information about it.
-    left = roots - np.sqrt(centre.weights) * np.array([solution.eta for solution in solved])
-    precision = 1 + np.maximum(np.vecdot(roots, left), 0)
-    pull = np.array(columns) @ model.score(centre.eta, centre.t) - np.clip(zero, -4, 4)
-    return (
-        latents,
-        np.clip(zero, -4, 4) + pull / precision,
-        (pull**2 / precision - np.log(precision)) / 2,
-    )
-
-
-def _times(layout: Layout, block: int) -> np.ndarray:
-    """A time just inside each cell."""
-    prior = layout.model.bases[block].priors[1]  # type: ignore[attr-defined]
-    edges = layout.plan.grid.edges[layout.bins.frame.time_for("A step")]
-    times = edges[:-1] + 0.02 * np.diff(edges)
-    return np.r_[times[(times > prior.low) & (times < prior.high)], (prior.low + prior.high) / 2]
-
-
-def start(
-    layout: Layout, given: nested.Start, rng: np.random.Generator, limit: int
-) -> nested.Start:
-    """The start, with each step put at its most probable time given those before it."""
-    steps = unknown(layout)
-    for done, block in enumerate(steps):
-        fit = nested.approximate(_without(layout.model, steps[done:]), given, rng, limit)
-        times = np.sort(_times(layout, block))
-        while True:
-            every = -(-len(times) // _CANDIDATES)
-            latents, sizes, evidence = _scan(layout, block, fit, times[::every])
-            best = int(evidence.argmax())
-            if every == 1:
+def approximate(
+    layout: Layout, start: nested.Start, *arguments: Any, precise: bool = False
+) -> Gaussian:
+    """As `nested.approximate`, with any steps at unknown times held at their best ones."""
+    model, indices = layout.model, np.array(layout.model.traits.held, int)
+    if not len(indices):
+        return nested.approximate(model, start, *arguments, precise=precise)
+    sizes = [basis.priors[0] for basis in model.bases if basis.leaps]  # type: ignore[attr-defined]
+    values = np.ravel([(np.clip(prior.coordinate(0.0), -4, 4), 0.0) for prior in sizes])
+    fit = nested.approximate(model.holding(values), start, *arguments[:3])
+    for turn in range(_ROUNDS * len(sizes)):
+        step = turn % len(sizes)
+        leap, evidence = _table(layout, fit, values, step)
+        best, own = evidence.argmax(), abs(leap.places - values[2 * step + 1]).argmin()
+        if turn >= len(sizes) and evidence[best] < evidence[own] + _BETTER:
+            if step == len(sizes) - 1:
                 break
-            times = times[max(0, (best - 2) * every) : (best + 2) * every]
-        first, mean = (
-            sum(b.size for b in layout.model.bases[:block]),
-            np.zeros_like(fit.centre.mean),
-        )
-        mean[:first] = fit.centre.mean[:first]
-        mean[first : first + 2] = np.clip(sizes[best], -1, 1), latents[best]
-        given = given._replace(mean=mean)
-    return given
+            continue
+        values[2 * step : 2 * step + 2] = np.clip(leap.sizes[best], -1, 1), leap.places[best]
+        mean = Held(indices[::2], values[::2]).filled(0 * fit.centre.mean)
+        sized = model.holding(values, sizes=False)
+        free = nested.approximate(sized, start._replace(mean=mean), *arguments[:3], precise=precise)
+        values[::2] = free.centre.mean[indices[::2]]
+        again = nested.Start(free.centre.t, Held(indices, 0.0).filled(free.centre.mean))
+        fit = nested.approximate(model.holding(values), again, *arguments[:3])
+    if precise:
+        return free._replace(held=Held(indices[1::2], values[1::2]))
+    leaps = tuple(_table(layout, fit, values, step)[0] for step in range(len(sizes)))
+    return fit._replace(held=Held(indices, values, leaps))
 
 
-def missed(layout: Layout, fit: Gaussian, latents: np.ndarray, rng: np.random.Generator) -> float:
+def _table(layout: Layout, fit: Gaussian, values: np.ndarray, step: int) -> tuple[Leap, Any]:
+    """Try one step at the edges of the cells: at all of them near the best time."""
+    time = [basis for basis in layout.model.bases if basis.leaps][step].priors[1]  # type: ignore[attr-defined]
+    edges = layout.plan.grid.edges[layout.bins.frame.time_for("A step")]
+    edges = np.clip(time.coordinate(edges[(edges > time.low) & (edges < time.high)]), -5, 5)
+    places = np.r_[-_EDGE, np.unique(edges), _EDGE]
+    every = -(-len(places) // _CANDIDATES)
+    chosen = np.unique(np.r_[0 : len(places) : every, len(places) - 1])
+    leap, evidence = _scan(layout, fit, values, step, places[chosen])
+    while every > 1:
+        best, every = chosen[evidence.argmax()], -(-4 * every // _CANDIDATES)
+        near = best + every * np.arange(-_CANDIDATES // 4, _CANDIDATES // 4)
+        chosen = np.union1d(chosen, near[(near > 0) & (near < len(places))])
+        leap, evidence = _scan(layout, fit, values, step, places[chosen])
+    return leap, evidence
+
+
+def _scan(layout: Layout, fit: Gaussian, values: np.ndarray, step: int, places: Any) -> Any:
+    """A step's table at some places, and its log evidence at each, by linearising round the fit."""
+    model, centre = layout.model, fit.centre
+    prior = [basis for basis in model.bases if basis.leaps][step].priors[0]  # type: ignore[attr-defined]
+    spread, root = float(prior.slope(np.zeros(1))[0]), np.sqrt(centre.weights)
+
+    def eta(size: float, place: float) -> np.ndarray:
+        own = np.r_[values[: 2 * step], 0.0, place, values[2 * step + 2 :]]
+        return model.holding(own, {step: size}).linearise(centre.scale * centre.mean)[0]
+
+    none = eta(0.0, 0.0)
+    columns = np.array([(eta(1e-4, place) - none) / 1e-4 for place in places] + [centre.eta - none])
+    rows = [(0.0, root * column, 0.0, (1e-6, 1e-8)) for column in columns]
+    absorbed, felt = zip(*(solution[:2] for solution in fit.solver.solve(centre, rows)))
+    # What the other terms could absorb of a step does not count as information about it.
+    left, mean = (centre.weights * (columns - felt))[:-1], float(prior.value(np.zeros(1))[0])
+    precision = spread**-2 + np.maximum(np.vecdot(left, columns[:-1]), 0)
+    pull = left @ columns[-1] + columns[:-1] @ model.score(centre.eta, centre.t) + mean / spread**2
+    evidence = (pull**2 / precision - np.log(precision)) / 2
+    widths = np.diff(ndtr(places))
+    shares = softmax(np.logaddexp(evidence[1:], evidence[:-1]) + np.log(widths))
+    shares = (1 - _EXPLORING) * shares + _EXPLORING * widths / widths.sum()
+    sizes = np.clip(prior.coordinate(pull / precision), -_EDGE, _EDGE)
+    sources = np.array(absorbed) * (1 / centre.scale + centre.scale * fit.solver.preconditioner.gain)
+    spreads = _WIDENED / np.sqrt(precision) / spread
+    return Leap(prior, places, sizes, spreads, shares, -sources[:-1], sources[-1]), evidence
+
+
+def missed(fit: Gaussian, latents: np.ndarray) -> float:
     """The largest share of a step's probability that lies at times where no draw went."""
     shares = [0.0]
-    for block in unknown(layout):
-        held = nested.Start(fit.centre.t, fit.centre.mean, 1e-9)
-        rest = nested.approximate(_without(layout.model, [block]), held, rng, 30)
-        times = np.sort(_times(layout, block))
-        tried, _, evidence = _scan(layout, block, rest, times[:: -(-len(times) // _CANDIDATES)])
-        drawn = ndtr(latents[:, sum(b.size for b in layout.model.bases[:block]) + 1])
-        gaps = abs(ndtr(tried)[:, None] - drawn).min(axis=1)
-        shares.append(float(softmax(evidence)[gaps > max(0.03, 3 / len(tried))].sum()))
+    for step, leap in enumerate(fit.held.leaps if fit.held else ()):
+        levels, drawn = ndtr(leap.places), ndtr(latents[:, fit.held.indices[2 * step + 1]])
+        gaps = abs((levels[1:] + levels[:-1])[:, None] / 2 - drawn).min(axis=1)
+        own = (leap.shares - _EXPLORING * np.diff(levels)) / (1 - _EXPLORING)
+        shares.append(float(own[gaps > _NEAR + np.diff(levels)].sum()))
     return max(shares)

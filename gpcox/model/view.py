@@ -88,6 +88,8 @@ def sample_counts(layout: Layout, observe: bool) -> None:
 
 
 def whitened(layout: Layout, fit: Gaussian) -> Callable[[], None]:
+    if fit.held is not None:
+        fit = fit._replace(centre=fit.centre._replace(mean=fit.held.filled(fit.centre.mean)))
     problem, whitening, free = layout.model, Whitening.of(fit), len(fit.centre.t)
     table, watched = layout.spec.parameters, layout.bins.effort.ravel() > 0
     scalars = [basis for basis in problem.bases if isinstance(basis, Scalars)]

@@ -57,7 +57,7 @@ class Prior(Module):
     high: float
     centre: float
     spread: float
-    warp: tuple[Array, Array, Array] | None  # knots in t, the values there, and their slopes
+    warp: tuple[Array, Array, Array] | None  # knots in t, the values there, and the slopes between
     bounded: tuple[bool, bool] = static()
 
     @classmethod
@@ -116,7 +116,7 @@ class Prior(Module):
         t = np.where(left[:-1] < right[1:], ndtri_exp(left[:-1]), -ndtri_exp(right[1:]))
         rising = np.diff(t, prepend=-np.inf) > 1e-6  # a gap in the prior is one steep piece
         t, knots = t[rising], knots[1:-1][rising]
-        warp = (t, knots, np.gradient(knots, t))
+        warp = (t, knots, np.diff(knots) / np.diff(t))
         return self.replace(centre=float(centre), spread=float(spread), warp=warp)
 
     @property
@@ -137,18 +137,23 @@ class Prior(Module):
             return self.low + xp.exp(u), xp.exp(u)
         return (self.high - xp.exp(-u), xp.exp(-u)) if self.bounded[1] else (u, xp.ones_like(u))
 
-    def _warped(self, t: Array, column: int) -> Array:
-        assert self.warp is not None
+    def _warped(self, t: Array) -> tuple[Array, Array]:
+        """`warp` and its slope."""
+        if self.warp is None:
+            return t, 1.0
         xp = namespace(t, self.centre)
-        return xp.interp(t, self.warp[0], self.warp[column]).astype(xp.result_type(t, 0.0))
+        knots, values, slopes = map(xp.asarray, self.warp)
+        piece = xp.searchsorted(knots[1:-1], t)
+        kind, slope = xp.result_type(t, 0.0), slopes[piece]
+        return (values[piece] + slope * (t - knots[piece])).astype(kind), slope.astype(kind)
 
     def value(self, t: Array) -> Array:
-        u = self.centre + self.spread * (t if self.warp is None else self._warped(t, 1))
+        u = self.centre + self.spread * self._warped(t)[0]
         return self._bound(u)[0] if any(self.bounded) else u
 
     def slope(self, t: Array) -> Array:
         """The derivative of `value`."""
-        u, slope = (t, 1.0) if self.warp is None else (self._warped(t, 1), self._warped(t, 2))
+        u, slope = self._warped(t)
         return self._bound(self.centre + self.spread * u)[1] * self.spread * slope
 
     def coordinate(self, value: Array) -> Array:

@@ -36,6 +36,11 @@ class Basis(Module):
         return self.copies * math.prod(self.shape)
 
     @property
+    def leaps(self) -> bool:
+        """Whether it is a size and an unknown place."""
+        return False
+
+    @property
     def snapped(self) -> bool:
         """Whether `cells` rounds the centres' places, and so differs from `at` there."""
         return False
@@ -125,6 +130,12 @@ class Scalars(Basis):
 
     priors: Any  # None in a posterior, which holds the numbers themselves
     names: tuple[str, ...] = static()
+    placed: bool = static(default=False)  # whether the second is an unknown place
+    held: Any = (None, None)  # if so, any values at which the two are held
+
+    @property
+    def leaps(self) -> bool:
+        return self.placed
 
     @classmethod
     def of(cls, priors: Mapping[str, Prior]) -> Scalars:
@@ -139,8 +150,10 @@ class Scalars(Basis):
 
     def natural(self, x: Array) -> tuple[Array, Array]:
         xp = namespace(x, self)
-        if all(prior.straight for prior in self.priors):
-            centre, spread = xp.asarray([(p.centre, p.spread) for p in self.priors], x.dtype).T
-            return centre + spread * x, spread
+        if len(self.priors) == 1 and (prior := self.priors[0]).straight:  # the usual, kept quick
+            return prior.centre + prior.spread * x, prior.spread
         pairs = [(p.value(x[..., i]), p.slope(x[..., i])) for i, p in enumerate(self.priors)]
+        for i, value in enumerate(self.held):
+            if value is not None:
+                pairs[i] = value + 0 * x[..., i], 0 * x[..., i]
         return tuple(xp.stack(column, -1) for column in zip(*pairs))

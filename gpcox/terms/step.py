@@ -32,6 +32,10 @@ class Step(Term):
     coefficient: Any = None
     only: Any = dataclasses.field(default=None, kw_only=True)
 
+    @property
+    def unknown(self) -> bool:
+        return self.time is None or isinstance(self.time, tuple | list)
+
     def blocks(self, name: str, context: Context) -> list[Block]:
         only = context.limit(self.only)
         data = context.data(only)
@@ -55,7 +59,8 @@ class Step(Term):
             key: Prior.of(key, prior) for key, prior in ((name, size), (f"{name}_time", time))
         }
         known = None if len(times) == 2 else time
-        return [Change(name=name, basis=Scalars.of(priors), only=only, time=known)]
+        basis = Scalars.of(priors).replace(placed=known is None)
+        return [Change(name=name, basis=basis, only=only, time=known)]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
