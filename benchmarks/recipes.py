@@ -151,7 +151,9 @@ def gorilla_plots(folder):
     for covariates in (None, habitat(folder)):
         fit = gpcox.CoxProcess(events, covariates=covariates).fit()
         park = fit.total(geojson(folder / "gorillas_window.geojson"))
-        print(f"{len(events)} nests in the plots, covariates {list(covariates or ())}; park's {park}")
+        print(
+            f"{len(events)} nests in the plots, covariates {list(covariates or ())}; park's {park}"
+        )
     return fit
 
 
@@ -164,7 +166,10 @@ def dolphins(folder):
     data = gpcox.Counts.on_transects(seen[["x", "y"]], seen["distance"], lines, width=8, unit="km")
     for kernel in (False, None):
         fit = gpcox.CoxProcess(data, kernel).fit()
-        print("with the GP," if kernel is None else "at one density,", fit.total(shapely.Polygon(area)))
+        print(
+            "with the GP," if kernel is None else "at one density,",
+            fit.total(shapely.Polygon(area)),
+        )
     return fit
 
 
@@ -182,7 +187,9 @@ def glasgow(folder):
         low, middle, high = np.quantile(np.log(risks), [0.025, 0.5, 0.975], axis=0)
         widths = np.quantile((high - low) / np.log(bym["hi"] / bym["lo"]), [0.05, 0.5, 0.95])
         print(f"BYM: {(bym['p'] > 0.95).sum()} zones; correlation of log risks", end=" ")
-        print(f"{np.corrcoef(middle, np.log(bym['rr']))[0, 1]:.4f}; widths over its", widths.round(2))
+        print(
+            f"{np.corrcoef(middle, np.log(bym['rr']))[0, 1]:.4f}; widths over its", widths.round(2)
+        )
     return fit
 
 
@@ -190,7 +197,9 @@ def seat_belts(folder):
     table = pd.read_csv(folder / "uk_seatbelts_monthly.csv")
     months = pd.date_range("1969", periods=len(table) + 1, freq="MS")
     vans, law = gpcox.Counts(table["VanKilled"], months), {"law": gpcox.Step("1983-02")}
-    effect = np.log(gpcox.CoxProcess(vans, covariates=law, season="1 year").fit().effect("law").draws)
+    effect = np.log(
+        gpcox.CoxProcess(vans, covariates=law, season="1 year").fit().effect("law").draws
+    )
     print(f"van drivers: {effect.mean():.2f} ± {effect.std():.2f} in logs")
     options = {"season": "1 year", "likelihood": "negative-binomial"}
     drivers = gpcox.Counts(table["drivers"], months)

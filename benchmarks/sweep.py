@@ -40,8 +40,12 @@ def check_answers(world, fit):
         agree(fit.total(whole).draws, fit.total().draws, "a window's total")
         effort = data.effort.sum() / (1 if data.weighted else data.rows)
         agree(fit.mean_rate().draws * effort, fit.total().draws, "the mean rate")
-    point = data.frame.decode(data.centres[[data.informative.reshape(data.rows, -1).any(0).argmax()]])
-    parts = sum(fit.component(name, point, (data.groups or [None])[0]).draws for name in fit.components)
+    point = data.frame.decode(
+        data.centres[[data.informative.reshape(data.rows, -1).any(0).argmax()]]
+    )
+    parts = sum(
+        fit.component(name, point, (data.groups or [None])[0]).draws for name in fit.components
+    )
     agree(np.exp(parts), fit.rate(point, (data.groups or [None])[0]), "the components")
     if world.groups:
         agree(sum(fit.total(group=g).draws for g in data.groups), fit.total().draws, "the groups")
@@ -51,11 +55,15 @@ def check_answers(world, fit):
     if world.ndim == 1:
         middle = world.written(np.array([0.5]), View())[0]
         before, after = (None, middle), (middle, None)
-        agree(fit.total(before).draws + fit.total(after).draws, fit.total(whole).draws, "the halves")
+        agree(
+            fit.total(before).draws + fit.total(after).draws, fit.total(whole).draws, "the halves"
+        )
         given = {name: 9.0 for name in ("slope", "smooth", "varying") if world.has(name)}
         if world.has("factor"):
             given["factor"] = 0 if world.kind == "events" else "a"
-        future = fit.forecast(0.1 * np.ptp(data.window.bounds), covariates=given, exposure=1 if data.density else None)
+        future = fit.forecast(
+            0.1 * np.ptp(data.window.bounds), covariates=given, exposure=1 if data.density else None
+        )
         answers += [fit.ratio(before, after).draws, fit.peak().draws, future.expected.draws]
     assert all(np.isfinite(answer).all() for answer in answers)
     return answers
@@ -65,11 +73,15 @@ def check_saving(world, fit, answers):
     with tempfile.TemporaryDirectory() as folder:
         fit.save(Path(folder, "fit.nc"))
         again = gpcox.load(Path(folder, "fit.nc"))
-    own_function = world.kind == "events" and any(map(world.has, ("exposure", "slope", "factor", "smooth")))
+    own_function = world.kind == "events" and any(
+        map(world.has, ("exposure", "slope", "factor", "smooth"))
+    )
     assert (again.model is None) == own_function
     if not own_function:
         agree(log_density(again.model), log_density(fit.model), "the saved model", 1e-9)
-    again = gpcox.Posterior(**{**{k: getattr(again, k) for k in again.__dataclass_fields__}, "model": fit.model})
+    again = gpcox.Posterior(
+        **{**{k: getattr(again, k) for k in again.__dataclass_fields__}, "model": fit.model}
+    )
     for first, second in zip(check_answers(world, again), answers):
         agree(first, second, "a saved answer", 1e-9)
 
@@ -120,7 +132,9 @@ def summary(rows):
     trusted = [row for row in sound if not row["checks"]]
     print(f"{len(rows)} cases, {len(rows) - len(done)} crashes or disagreements")
     for name, part in (("all", done), ("sound computation", sound), ("trusted", trusted)):
-        print(f"{name}: {len(part)} cases, 95% bands cover {np.mean([r['cover'] for r in part]):.1%}")
+        print(
+            f"{name}: {len(part)} cases, 95% bands cover {np.mean([r['cover'] for r in part]):.1%}"
+        )
     seconds = np.quantile([row["seconds"] for row in done], [0.5, 0.9, 0.95, 1])
     print("CPU seconds a fit: median {:.1f}, 90% {:.0f}, 95% {:.0f}, most {:.0f}".format(*seconds))
 

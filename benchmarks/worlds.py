@@ -73,7 +73,9 @@ class World:
             "second data set": maybe(0.06, not self.groups),
         }
         options = ["poisson", "negative-binomial", "zero-inflated", "presence", "censored"]
-        self.noise = str(rng.choice(options, p=[0.66, 0.2, 0.05, 0.04, 0.05])) if binned else "poisson"
+        self.noise = (
+            str(rng.choice(options, p=[0.66, 0.2, 0.05, 0.04, 0.05])) if binned else "poisson"
+        )
         if self.noise == "presence":
             self.level = 10 ** rng.uniform(-1, 0.3)
         observers = ["", "known background", "measured background", "delay"]
@@ -135,11 +137,17 @@ class World:
             "trend": lambda: 1.5 * self.height * (u.mean(-1) - 0.5),
             "step": lambda: self.height * ((x > self.place[0]) - 0.5),
             "spike": lambda: 1.5 * abs(self.height) * np.exp(-near.sum(-1) / 2),
-            "wave": lambda: self.height / 2 * np.sin(2 * np.pi * (u * self.waves).sum(-1) / self.ndim),
+            "wave": lambda: (
+                self.height / 2 * np.sin(2 * np.pi * (u * self.waves).sum(-1) / self.ndim)
+            ),
         }[self.shape]()
         if self.groups:
-            total = total + self.levels[group] + (self.kernel != "none") * self.tilts[group] * (x - 0.5)
-        total = total + self.has("season") * self.sizes["season"] * np.sin(2 * np.pi * self.cycles * x)
+            total = (
+                total + self.levels[group] + (self.kernel != "none") * self.tilts[group] * (x - 0.5)
+            )
+        total = total + self.has("season") * self.sizes["season"] * np.sin(
+            2 * np.pi * self.cycles * x
+        )
         for name, moment in zip(("step", "unknown step"), self.moments):
             total = total + self.has(name) * self.sizes[name] * (x > moment)
         if self.kind == "events":
@@ -187,11 +195,15 @@ class World:
         if self.kind == "transects":
             y = np.linspace(0.08, 0.92, 8)
             self.lines = np.array([[x, at, x + 0.1, at] for at in y for x in np.arange(10) / 10])
-            return shapely.buffer(shapely.linestrings(self.lines.reshape(-1, 2, 2)), 0.05, cap_style="flat")
+            return shapely.buffer(
+                shapely.linestrings(self.lines.reshape(-1, 2, 2)), 0.05, cap_style="flat"
+            )
         towns = (np.indices((6, 6)).reshape(2, -1).T + rng.uniform(0.1, 0.9, (36, 2))) / 6
         towns = shapely.multipoints(rng.permutation(towns)[: rng.integers(10, 36)])
         square = shapely.box(0, 0, 1, 1)
-        return shapely.intersection(shapely.get_parts(shapely.voronoi_polygons(towns, extend_to=square)), square)
+        return shapely.intersection(
+            shapely.get_parts(shapely.voronoi_polygons(towns, extend_to=square)), square
+        )
 
     def _observe(self, rng):
         if "background" in self.observer:
@@ -259,7 +271,9 @@ class World:
 
     def written(self, u, view):
         if self.has("dates"):
-            return pd.Timestamp("2011-03-07") + pd.to_timedelta(np.round(u * self.days * 864e5), "ms")
+            return pd.Timestamp("2011-03-07") + pd.to_timedelta(
+                np.round(u * self.days * 864e5), "ms"
+            )
         return (self.origin + np.asarray(u)) * self.span * view.stretch
 
     def _unit(self, columns, view):
@@ -269,7 +283,11 @@ class World:
         return np.column_stack(columns) / (self.span * view.stretch) - self.origin
 
     def _length(self, share, view):
-        return pd.Timedelta(days=self.days) * share if self.has("dates") else share * self.span * view.stretch
+        return (
+            pd.Timedelta(days=self.days) * share
+            if self.has("dates")
+            else share * self.span * view.stretch
+        )
 
     def _kernel(self, view):
         period = self._length(1 / self.cycles, view)
@@ -278,7 +296,9 @@ class World:
             "none": lambda: False,
             "AR1": lambda: k.AR1(step=self._length(0.02, view)),
             "Matern32 + Periodic": lambda: k.Matern32() + k.Periodic(period=period),
-            "Matern32 * PeriodicExponential": lambda: k.Matern32() * k.PeriodicExponential(period=period),
+            "Matern32 * PeriodicExponential": lambda: (
+                k.Matern32() * k.PeriodicExponential(period=period)
+            ),
         }
         return (KERNELS.get(self.kernel) or special[self.kernel])()
 
@@ -291,7 +311,9 @@ class World:
         if self.kind == "counts":
             index = pd.Index(self.written(self.edges[0][:-1], view), name="start")
         grouped = values.ndim == 2 and self.groups
-        table = pd.DataFrame(values.T, index, names) if grouped else pd.Series(values.ravel(), index)
+        table = (
+            pd.DataFrame(values.T, index, names) if grouped else pd.Series(values.ravel(), index)
+        )
         if view.shuffled:
             table = table.sample(frac=1, random_state=order)
         return table.iloc[:, ::-1] if view.shuffled and grouped else table
@@ -317,13 +339,19 @@ class World:
         distances = abs(rng.normal(0, 0.025, 3 * len(middles) + 9))
         distances = self._length(distances[distances < 0.05][: len(middles)], view)
         points, lines = self.written(middles, view), self.written(self.lines, view)
-        return gpcox.Counts.on_transects(points, distances, lines, width=self._length(0.05, view) * 1.000001)
+        return gpcox.Counts.on_transects(
+            points, distances, lines, width=self._length(0.05, view) * 1.000001
+        )
 
     def _events(self, points, view, member=None, window=None, **options):
         order = np.random.default_rng(1).permutation(len(points)) if view.shuffled else slice(None)
-        table = {name: self.written(points[order, i], view) for i, name in enumerate("xy"[: self.ndim])}
+        table = {
+            name: self.written(points[order, i], view) for i, name in enumerate("xy"[: self.ndim])
+        }
         if member is not None and self.groups:
-            options["groups"] = pd.Categorical.from_codes(member[order], list(view.names[: self.groups]))
+            options["groups"] = pd.Categorical.from_codes(
+                member[order], list(view.names[: self.groups])
+            )
         whole = [tuple(self.written(np.array([0.0, 1.0]), view))] * self.ndim
         return gpcox.Events(table, whole if window is None else window, **options)
 
@@ -334,21 +362,32 @@ class World:
         if self.ndim == 2:
             window = shapely.transform(self.area, lambda xy: self.written(xy, view))
         exposure = self._function("exposure", view) if self.has("exposure") else None
-        return self._events(self.points, view, self.member, window, trials=self.trials, exposure=exposure)
+        return self._events(
+            self.points, view, self.member, window, trials=self.trials, exposure=exposure
+        )
 
     def _function(self, name, view):
         factor = 1 if name == "factor" else view.stretch
         return lambda *columns: factor * self.surface(name, self._unit(columns, view))
 
     def _covariates(self, view):
-        kinds = {"slope": gpcox.Slope, "factor": gpcox.Factor, "smooth": gpcox.Smooth, "varying": gpcox.Varying}
+        kinds = {
+            "slope": gpcox.Slope,
+            "factor": gpcox.Factor,
+            "smooth": gpcox.Smooth,
+            "varying": gpcox.Varying,
+        }
         terms = {}
         for order, (name, kind) in enumerate(kinds.items(), 3):
             if self.has(name) and self.kind == "events":
                 terms[name] = kind(self._function(name, view))
             elif self.has(name):
                 values = self.values[name]
-                values = np.array(list(view.names))[values] if name == "factor" else (values + 9) * view.stretch
+                values = (
+                    np.array(list(view.names))[values]
+                    if name == "factor"
+                    else (values + 9) * view.stretch
+                )
                 terms[name] = kind(self._table(values, view, order))
         if self.has("step"):
             terms["step"] = gpcox.Step(self.written(self.moments[:1], view)[0])
@@ -371,7 +410,9 @@ class World:
             data = {"main": data, "other": self._events(self.second, view)}
             options = {key: {"main": value} for key, value in options.items()}
         season = self._length(1 / self.cycles, view) if self.has("season") else None
-        return gpcox.CoxProcess(data, self._kernel(view), covariates=self._covariates(view), season=season, **options)
+        return gpcox.CoxProcess(
+            data, self._kernel(view), covariates=self._covariates(view), season=season, **options
+        )
 
     def expected(self, bins):
         """The true expected count in each of a fit's bins."""
@@ -386,6 +427,8 @@ class World:
         exposure = self.surface("exposure", u) if self.has("exposure") else 1
         weights = np.bincount(home, self._watched(u) * exposure, size)
         sums = [np.bincount(home, self.intensity(u, g), size) for g in range(self.groups or 1)]
-        whole = np.prod([np.ptp(a.encode(self.written(np.array([0.0, 1.0]), View()))) for a in bins.frame.axes])
+        whole = np.prod(
+            [np.ptp(a.encode(self.written(np.array([0.0, 1.0]), View()))) for a in bins.frame.axes]
+        )
         rates = np.array(sums) * len(u) / np.where(weights > 0, weights, np.nan)
         return rates.reshape(bins.shape) * bins.mass / whole

@@ -41,13 +41,17 @@ def test_a_total_over_a_gap_asks_for_its_exposure():
 @pytest.mark.parametrize("days", [1826, 30_000])
 @pytest.mark.parametrize("season", [7, None])
 def test_fast_variation_is_evidence(days, season, rng):
-    data = Counts(rng.poisson(5 * np.exp(np.sin(2 * np.pi * np.arange(days) / 7))), np.arange(days + 1))
+    data = Counts(
+        rng.poisson(5 * np.exp(np.sin(2 * np.pi * np.arange(days) / 7))), np.arange(days + 1)
+    )
     assert CoxProcess(data, False, season=season).prior(1).evidence().p_value == 0.001
 
 
 def test_a_daily_rhythm_of_events_is_evidence(rng):
     times = rng.integers(2000, size=1500) + rng.beta(2, 2, 1500)
-    assert CoxProcess(Events(times, (0, 2000)), False, season=1).prior(1).evidence().p_value == 0.001
+    assert (
+        CoxProcess(Events(times, (0, 2000)), False, season=1).prior(1).evidence().p_value == 0.001
+    )
 
 
 def test_simulated_events_have_their_likelihoods_variance():
@@ -74,10 +78,14 @@ def test_a_kernels_parameter_called_dispersion_leaves_the_likelihood_alone():
 @pytest.mark.parametrize("origin", [None, -4.0])
 def test_a_brownian_term_goes_back_before_the_window(origin):
     x = np.array([-30.0, -9.0, -2.0, 5.5])
-    prior = CoxProcess(Counts(np.ones(40), EDGES), k.Brownian(0.3, origin), intercept=0.0).prior(4000)
+    prior = CoxProcess(Counts(np.ones(40), EDGES), k.Brownian(0.3, origin), intercept=0.0).prior(
+        4000
+    )
     exact = k.Brownian(0.3, origin or 0.0)(x)
     covariance = np.cov(np.log(prior.rate(x[[0, 1, 3]])).T)
-    np.testing.assert_allclose(covariance, exact[np.ix_([0, 1, 3], [0, 1, 3])], atol=0.05, rtol=0.08)
+    np.testing.assert_allclose(
+        covariance, exact[np.ix_([0, 1, 3], [0, 1, 3])], atol=0.05, rtol=0.08
+    )
 
 
 def test_a_folded_prior_has_its_median():
@@ -124,7 +132,9 @@ def test_scores_of_correlated_bins_are_compared_between_blocks(rng):
 def test_estimates_combine_draw_by_draw(coal):
     early, late, curve = coal.total((None, "1900")), coal.total(("1900", None)), coal.curve()
     np.testing.assert_allclose((early + late).draws, coal.total().draws)
-    np.testing.assert_allclose((100 * (1 - late / early)).draws, 100 - 100 * late.draws / early.draws)
+    np.testing.assert_allclose(
+        (100 * (1 - late / early)).draws, 100 - 100 * late.draws / early.draws
+    )
     np.testing.assert_allclose((-early + np.float64(2) * early).draws, early.draws)
     relative = curve / coal.mean_rate()
     assert relative.draws.mean() == pytest.approx(1, abs=0.01) and "time" in relative.to_frame()
@@ -137,13 +147,19 @@ def test_estimates_combine_draw_by_draw(coal):
 def test_a_forecasts_total_is_the_sum_of_its_counts(coal):
     future = coal.forecast("1970-01-01")
     np.testing.assert_array_equal(future.total().draws, future.counts.draws.sum(axis=1))
-    np.testing.assert_array_equal(future.total(("1968", None)).draws, future.counts.draws[:, -2:].sum(1))
+    np.testing.assert_array_equal(
+        future.total(("1968", None)).draws, future.counts.draws[:, -2:].sum(1)
+    )
 
 
 def test_totals_maps_and_relative_risks_reach_beyond_the_survey(rng):
-    plots = shapely.union_all([shapely.box(i, j, i + 1, j + 1) for i in (1, 4, 7) for j in (1, 4, 7)])
+    plots = shapely.union_all(
+        [shapely.box(i, j, i + 1, j + 1) for i in (1, 4, 7) for j in (1, 4, 7)]
+    )
     park, groups = shapely.box(0, 0, 10, 10), ["a"] * 8000 + ["b"] * 4000
-    fit = CoxProcess(Events(rng.uniform(0, 10, (12_000, 2)), plots, crop=True, groups=groups), False).fit()
+    fit = CoxProcess(
+        Events(rng.uniform(0, 10, (12_000, 2)), plots, crop=True, groups=groups), False
+    ).fit()
     assert fit.total(park).mean == pytest.approx(fit.total().mean * 100 / 9)
     assert fit.total([(None, None)] * 2).mean == pytest.approx(fit.total().mean)
     assert fit.relative_risk("a", "b", [[9.5, 9.5]]).mean == pytest.approx(2, rel=0.15)

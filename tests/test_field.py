@@ -7,11 +7,11 @@ import shapely
 
 import gpcox
 from gpcox import kernels as k
-from gpcox.observation.binning import Binning
-from gpcox.data.grid import Grid
 from gpcox.backend.hartley import hartley
-from gpcox.observation.likelihoods import NegativeBinomial, Poisson
+from gpcox.data.grid import Grid
 from gpcox.data.windows import mesh
+from gpcox.observation.binning import Binning
+from gpcox.observation.likelihoods import NegativeBinomial, Poisson
 
 
 class Cauchy(k.Stationary):
@@ -34,7 +34,9 @@ def implied(model, rows):
     for basis, kernel in zip(layout.model.bases[1:], layout.model.kernels[1:]):
 
         def cells(xi, basis=basis, kernel=kernel):
-            values = basis.cells(basis.shaped(basis.coefficients(xi, jnp.asarray(basis.spectrum(kernel)))))
+            values = basis.cells(
+                basis.shaped(basis.coefficients(xi, jnp.asarray(basis.spectrum(kernel))))
+            )
             return jnp.broadcast_to(values[0], layout.plan.grid.shape).ravel()
 
         zero, pull = jax.vjp(cells, jnp.zeros(basis.size))

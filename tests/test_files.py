@@ -1,6 +1,5 @@
 """Saved fits, and the user's own files: nothing may be lost."""
 
-import dataclasses
 import json
 import pickle
 import subprocess
@@ -12,7 +11,6 @@ import zoneinfo
 
 import arviz as az
 import h5py
-import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
@@ -40,13 +38,18 @@ def reloaded(fit, tmp_path):
 
 
 def script(code, *arguments):
-    done = subprocess.run([sys.executable, "-c", code, *arguments], capture_output=True, text=True, timeout=200)
+    done = subprocess.run(
+        [sys.executable, "-c", code, *arguments], capture_output=True, text=True, timeout=200
+    )
     return done.returncode, done.stdout + done.stderr
 
 
 @pytest.mark.parametrize("name", [n[:-3] for n in FIXTURES.namelist() if n.endswith(".nc")])
 def test_format_1_keeps_its_answers_also_when_saved_again(name, tmp_path):
-    old, stored = gpcox.load(FIXTURES.extract(f"{name}.nc", tmp_path)), np.load(FIXTURES.open(f"{name}.npz"))
+    old, stored = (
+        gpcox.load(FIXTURES.extract(f"{name}.nc", tmp_path)),
+        np.load(FIXTURES.open(f"{name}.npz")),
+    )
     for fit in (old, reloaded(old, tmp_path)):
         found = answers(fit)
         assert found.keys() == stored.keys() and str(fit)
@@ -58,13 +61,26 @@ def test_a_loaded_fit_can_be_refitted(tmp_path, rng):
     months = pd.date_range("2020", periods=25, freq="MS")
     raster = xr.DataArray(rng.normal(size=24), {"time": months[:-1]})
     kernel = 2 * k.Matern32(dist.TruncatedNormal(0.1, 0.05, low=0), pd.Timedelta("90D"))
-    terms = {"r": raster, "kind": list("ab") * 12, "law": gpcox.Step(months[9]), "z": np.arange(24) % 3}
-    options = {"coefficients": {"z": dist.StudentT(4.0, 0, 0.5)}, "observation": gpcox.Background(0.01)}
-    fit = CoxProcess(Counts(rng.poisson(9, 24), months), kernel, covariates=terms, **options).fit("map")
+    terms = {
+        "r": raster,
+        "kind": list("ab") * 12,
+        "law": gpcox.Step(months[9]),
+        "z": np.arange(24) % 3,
+    }
+    options = {
+        "coefficients": {"z": dist.StudentT(4.0, 0, 0.5)},
+        "observation": gpcox.Background(0.01),
+    }
+    fit = CoxProcess(Counts(rng.poisson(9, 24), months), kernel, covariates=terms, **options).fit(
+        "map"
+    )
     again = reloaded(fit, tmp_path)
     np.testing.assert_allclose(again.model.fit("map").expected_counts(), fit.expected_counts())
     assert again.model.with_data(again.model.simulate()[0]).data.shape == (24,)
-    assert gpcox.compare({"saved": reloaded(CoxProcess(DATA, False).fit(), tmp_path)}, 2).shape == (1, 3)
+    assert gpcox.compare({"saved": reloaded(CoxProcess(DATA, False).fit(), tmp_path)}, 2).shape == (
+        1,
+        3,
+    )
 
 
 def test_a_fit_with_the_users_own_function_answers_but_has_no_model(tmp_path):
@@ -88,13 +104,18 @@ def test_a_file_is_named_arrays_that_need_no_gpcox(coal, tmp_path):
     with h5py.File(tmp_path / "fit.nc") as file:
         description = json.loads(file["gpcox"].attrs["description"])
         np.testing.assert_array_equal(file["gpcox/parameters.scale"], coal.parameters["scale"])
-    assert [term["rows"]["term"]["component"] for term in description["terms"]] == ["intercept", "gp"]
+    assert [term["rows"]["term"]["component"] for term in description["terms"]] == [
+        "intercept",
+        "gp",
+    ]
 
 
 @pytest.mark.parametrize(
     "events",
     [
-        lambda: Events(["2021-03-20", "2021-04-02"] * 9, timezone=zoneinfo.ZoneInfo("Europe/Paris")),
+        lambda: Events(
+            ["2021-03-20", "2021-04-02"] * 9, timezone=zoneinfo.ZoneInfo("Europe/Paris")
+        ),
         lambda: Events(np.array(["0001-01-01", "0040-06-01", "0090-01-01"], "M8[D]")),
         lambda: Events(np.array(["-0300-01-01", "-0100-06-01", "0090-01-01"], "M8[D]")),
     ],
@@ -106,7 +127,9 @@ def test_any_dates_are_saved(events, tmp_path):
     assert str(again) == str(fit)
 
 
-@pytest.mark.parametrize("name", ["bin_start", "", "a/b", "a.b", "é $ü", ".", "a_axis", "time", "x\0"])
+@pytest.mark.parametrize(
+    "name", ["bin_start", "", "a/b", "a.b", "é $ü", ".", "a_axis", "time", "x\0"]
+)
 def test_a_covariates_name_is_saved_or_refused_before_the_fit(name, tmp_path):
     try:
         model = CoxProcess(DATA, False, covariates={name: EDGES[1:] % 2})
@@ -221,7 +244,15 @@ def command(tmp_path, monkeypatch):
 
     def run(*flags):
         fits.clear()
-        arguments = [tmp_path / "table.csv", "--count", "n", "--kernel", "none", "--out", tmp_path / "out"]
+        arguments = [
+            tmp_path / "table.csv",
+            "--count",
+            "n",
+            "--kernel",
+            "none",
+            "--out",
+            tmp_path / "out",
+        ]
         return CliRunner().invoke(main.main, ["fit", *map(str, arguments), *flags]), bool(fits)
 
     return run
@@ -249,7 +280,9 @@ def test_the_command_replaces_its_own_files_unless_they_were_edited(command, tmp
     assert (out / "map.png").read_text() == "mine"
 
 
-def test_a_file_that_appears_during_the_fit_costs_neither_it_nor_the_results(command, tmp_path, monkeypatch):
+def test_a_file_that_appears_during_the_fit_costs_neither_it_nor_the_results(
+    command, tmp_path, monkeypatch
+):
     def meddle(fit, path, save=gpcox.Posterior.save):
         (tmp_path / "out" / "rate.csv").write_text("mine")
         save(fit, path)

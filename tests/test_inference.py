@@ -12,9 +12,9 @@ from conftest import ROOT, approximate
 from scipy import optimize, stats
 
 import gpcox
-from gpcox.backend import cores
 from gpcox import kernels as k
-from gpcox.inference import nested, preconditioner, settings
+from gpcox.backend import cores
+from gpcox.inference import preconditioner, settings
 from gpcox.inference.gaussian import Solver, amplitude
 from gpcox.inference.solver import Metric, conjugate_gradients
 from gpcox.inference.table import Table
@@ -39,7 +39,9 @@ def gaussian(request, x64, rng, monkeypatch):
     data = gpcox.Counts(rng.poisson(5, shape), tuple(np.arange(n + 1.0) for n in shape))
     fit = approximate(gpcox.CoxProcess(data, k.Matern32(1.0), grain=grain, padding=3), rng)
     problem, _, scale, *_ = fit.centre
-    jacobian = np.asarray(jax.jacfwd(lambda xi: fit.centre.problem.linearise(scale * xi)[0])(fit.centre.mean))
+    jacobian = np.asarray(
+        jax.jacfwd(lambda xi: fit.centre.problem.linearise(scale * xi)[0])(fit.centre.mean)
+    )
     return fit, np.eye(problem.traits.size) + jacobian.T * fit.centre.weights @ jacobian
 
 
@@ -47,7 +49,9 @@ def test_metric_and_its_solves_against_dense_algebra(gaussian, rng):
     fit, dense = gaussian
     scale, x = fit.centre.scale, rng.normal(size=len(dense))
     metric = Metric.at(
-        lambda xi: fit.centre.problem.linearise(scale * xi)[0], fit.centre.mean, np.sqrt(fit.centre.weights)
+        lambda xi: fit.centre.problem.linearise(scale * xi)[0],
+        fit.centre.mean,
+        np.sqrt(fit.centre.weights),
     )
     np.testing.assert_allclose(metric(x), dense @ x, atol=1e-10)
     solution, _ = conjugate_gradients(
@@ -74,7 +78,9 @@ def test_whitening_knows_its_jacobian(gaussian, rng):
         posterior += point.latents @ point.latents / 2 - jnp.linalg.slogdet(jacobian)[1]
         return posterior - excess - (u @ u + z @ z) / 2
 
-    first, second = (error(np.array([u]), rng.normal(size=problem.traits.size)) for u in (-2.0, 1.5))
+    first, second = (
+        error(np.array([u]), rng.normal(size=problem.traits.size)) for u in (-2.0, 1.5)
+    )
     assert first == pytest.approx(float(second), abs=1e-8)
 
 
@@ -122,7 +128,9 @@ def test_the_chains_force_against_autodiff_in_numpy_and_compiled(name, x64, rng,
 @pytest.mark.parametrize("name", MODELS)
 def test_push_and_pull_are_the_jacobian_and_its_transpose(name, x64, rng):
     problem, t = start_of(MODELS[name]())
-    point, change = problem.amplitude(t, problem.spectra(t)) * rng.normal(size=(2, problem.traits.size))
+    point, change = problem.amplitude(t, problem.spectra(t)) * rng.normal(
+        size=(2, problem.traits.size)
+    )
     weights, tangent = rng.normal(size=problem.traits.bins), problem.linearise(point)[1]
     above, below = (problem.linearise(point + h * change)[0] for h in (1e-5, -1e-5))
     pushed = tangent.apply(change)
@@ -144,7 +152,9 @@ def test_packets_shorten_the_solves_and_know_their_diagonal(shape, x64, rng, mon
     assert np.linalg.eigvalsh(matrix).min() > 0
     # Waves of opposite frequency err in opposite ways, so only sums over modes are exact.
     weights = fit.centre.scale
-    assert np.diag(matrix) @ weights == pytest.approx(fit.solver.preconditioner.own_diagonal() @ weights)
+    assert np.diag(matrix) @ weights == pytest.approx(
+        fit.solver.preconditioner.own_diagonal() @ weights
+    )
     banded = fit.residuals(np.random.default_rng(1), 1)
     monkeypatch.setattr(type(fit.centre.jacobian), "packets", lambda *_: None)
     plain = fit._replace(solver=Solver.at(fit.centre)).residuals(np.random.default_rng(1), 1)

@@ -87,12 +87,18 @@ SERIES = pd.Series(1, DAYS[:-1])
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda: Counts(pd.DataFrame(1, ["n", "s"], range(10)), EDGES, groups="ns"[::-1] + "e"), "n, s"),
+        (
+            lambda: Counts(pd.DataFrame(1, ["n", "s"], range(10)), EDGES, groups="ns"[::-1] + "e"),
+            "n, s",
+        ),
         (lambda: Counts(pd.DataFrame(1, ["n", "s"], range(10)), EDGES, groups="nw"), r"n, s.*'w'"),
         (lambda: Counts(SERIES, DAYS, exposure=SERIES.shift(1, "D")), "2020-01-02.*2020-01-01"),
         (lambda: Counts(SERIES.shift(9, "D"), DAYS), "2020-01-10"),
         (lambda: Counts(SERIES[::-1], DAYS, exposure=np.arange(60) + 1), "order is unclear"),
-        (lambda: Events(pd.Series([1, 2], ["p", "q"]), groups=pd.Series([1, 2], ["p", "r"])), "p, r"),
+        (
+            lambda: Events(pd.Series([1, 2], ["p", "q"]), groups=pd.Series([1, 2], ["p", "r"])),
+            "p, r",
+        ),
     ],
 )
 def test_a_mismatch_names_the_labels(build, message):
@@ -142,10 +148,18 @@ def test_silent_trials_and_groups_count(rng):
 
 @pytest.mark.parametrize(
     "groups",
-    [["a", "b"], [1, "one"], DAYS[:2], DAYS[:2].to_numpy(), [datetime.date(2020, 1, d) for d in (1, 2)]],
+    [
+        ["a", "b"],
+        [1, "one"],
+        DAYS[:2],
+        DAYS[:2].to_numpy(),
+        [datetime.date(2020, 1, d) for d in (1, 2)],
+    ],
 )
 def test_any_labels_can_be_asked_for_and_saved(groups, tmp_path):
-    CoxProcess(Counts([[100, 100], [300, 300]], [0, 1, 2], groups=groups), False).fit().save(tmp_path / "f")
+    CoxProcess(Counts([[100, 100], [300, 300]], [0, 1, 2], groups=groups), False).fit().save(
+        tmp_path / "f"
+    )
     fit = gpcox.load(tmp_path / "f")
     assert [round(fit.total(group=g).mean, -2) for g in groups] == [200, 600]
     assert len(set(fit.to_frame()["group"])) == 2 and fit.to_xarray().sizes["group"] == 2

@@ -12,7 +12,7 @@ from conftest import ROOT
 import gpcox
 from gpcox import Counts, CoxProcess, Events
 from gpcox import kernels as k
-from gpcox.inference import adaptation, chains, convergence, methods, settings
+from gpcox.inference import adaptation, chains, convergence, methods, sampling, settings
 from gpcox.posterior.diagnostics import Diagnostics, UntrustedFitWarning
 
 EDGES = np.arange(61.0)
@@ -30,7 +30,9 @@ def refused(model, reason, **options):
 
 def test_converged_is_the_truth_at_any_limit(monkeypatch):
     monkeypatch.setattr(settings, "CONVERGED", 0.0)
-    assert not refused(CoxProcess(SMALL), "Did not converge", max_iterations=50).diagnostics.converged
+    assert not refused(
+        CoxProcess(SMALL), "Did not converge", max_iterations=50
+    ).diagnostics.converged
 
 
 @pytest.fixture
@@ -63,9 +65,15 @@ def test_a_coefficient_is_watched_where_the_rate_hides_it(monkeypatch):
 
 @pytest.mark.parametrize("method", ["mgvi", "nuts"])
 def test_divergences(method, monkeypatch):
-    monkeypatch.setattr(adaptation, "after_step", lambda tuning, *_: tuning._replace(step=2.5, length=9))
+    monkeypatch.setattr(
+        adaptation, "after_step", lambda tuning, *_: tuning._replace(step=2.5, length=9)
+    )
     monkeypatch.setattr(settings, "LONGEST_RUN", 1)
-    refused(CoxProcess(Counts([0, 0, 0, 1, 0], EDGES[:6]), k.Matern32(9.0, 1.0)), "diverged", method=method)
+    refused(
+        CoxProcess(Counts([0, 0, 0, 1, 0], EDGES[:6]), k.Matern32(9.0, 1.0)),
+        "diverged",
+        method=method,
+    )
 
 
 def test_solves_that_do_not_finish(monkeypatch):
@@ -80,7 +88,9 @@ def test_solves_that_do_not_finish(monkeypatch):
 
 def test_a_grid_that_is_too_coarse_or_too_crowded(rng):
     bursts = (rng.uniform(1, 99, (12, 1)) + 0.05 * rng.normal(size=(12, 10))).ravel()
-    refused(CoxProcess(Events(bursts, (0, 100)), k.Matern32(2.0, 0.5), bins=100, grain=1), "too coarse")
+    refused(
+        CoxProcess(Events(bursts, (0, 100)), k.Matern32(2.0, 0.5), bins=100, grain=1), "too coarse"
+    )
     boxes = [shapely.box(i, 0, i + 1, 1) for i in range(4)] + [shapely.box(4, 0, 4.0001, 0.0001)]
     data = Counts.in_regions([30] * 5, boxes, exposure=np.ones(5))
     refused(CoxProcess(data, k.Matern52(0.1, 3.0)), "far smaller than a cell", method="map")
@@ -88,12 +98,18 @@ def test_a_grid_that_is_too_coarse_or_too_crowded(rng):
 
 def test_a_step_whose_other_time_the_draws_miss():
     counts = np.repeat([100, 200, 100], 20)
-    refused(CoxProcess(Counts(counts, EDGES), False, covariates={"step": gpcox.Step()}), "step could also")
+    refused(
+        CoxProcess(Counts(counts, EDGES), False, covariates={"step": gpcox.Step()}),
+        "step could also",
+    )
 
 
 @pytest.mark.parametrize(
     "key",
-    "converged r_hat parameter_ess rate_ess tail_ess divergences wrap_error resolution crowding missed_time".split(),
+    [
+        *("converged", "r_hat", "parameter_ess", "rate_ess", "tail_ess", "divergences"),
+        *("wrap_error", "resolution", "crowding", "missed_time"),
+    ],
 )
 def test_nan_fails(key, coal):
     assert Diagnostics.judge("mgvi", (), coal.diagnostics.facts).ok
@@ -115,7 +131,9 @@ def test_figures_of_merit_against_arviz_and_closed_forms(rng):
     assert facts["parameter_ess"] == pytest.approx(16_000 / 3, rel=0.12)
     trace[0, :, 0] *= 3  # only the folded R-hat sees this
     theirs = float(az.rhat(trace[..., 0]))
-    assert theirs > 1.1 and convergence.measure(trace, 1, False)["r_hat"] == pytest.approx(theirs, abs=0.01)
+    assert theirs > 1.1 and convergence.measure(trace, 1, False)["r_hat"] == pytest.approx(
+        theirs, abs=0.01
+    )
     short = rng.normal(size=(64, 8, 3))
     assert convergence.measure(short, 1, True)["r_hat"] < 1.02
     short[:16] += 1
@@ -131,14 +149,14 @@ def test_the_gaussian_is_measured_before_it_is_used(monkeypatch):
 
 
 def test_kept_draws_share_one_tuning(monkeypatch):
-    runs, extended = [], chains._Run.extended
+    runs, extended = [], sampling._Run.extended
 
     def watch(run, own, tuning, *arguments):
         runs.append([] if not run.traces else runs.pop())
         runs[-1].append(tuning)
         return extended(run, own, tuning, *arguments)
 
-    monkeypatch.setattr(chains._Run, "extended", watch)
+    monkeypatch.setattr(sampling._Run, "extended", watch)
     monkeypatch.setattr(settings, "RETUNE_ABOVE", 0)
     monkeypatch.setattr(settings, "EFFECTIVE_DRAWS", 2000)
     fit = CoxProcess(SMALL).fit()
@@ -155,5 +173,7 @@ def test_no_headline_trusts_a_fit_whose_checks_fail(rng, tmp_path):
     printed = report.write(fit, tmp_path, "table", [], None, None)
     page = (tmp_path / "report.html").read_text()
     for text in (str(fit), fit._repr_html_(), fit.verdict, printed, page):
-        assert "can be trusted" not in text and "should not be trusted" in text and "Poisson" in text
+        assert (
+            "can be trusted" not in text and "should not be trusted" in text and "Poisson" in text
+        )
     assert "can be trusted" not in str(fit.diagnostics)

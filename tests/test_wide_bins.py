@@ -79,7 +79,9 @@ def test_the_shear_knows_its_jacobian(options, x64, rng):
         return posterior - excess, jacobian
 
     for side in (-2.0, 1.5):
-        volume, jacobian = terms(np.full(len(fit.centre.t), side), rng.normal(size=problem.traits.size))
+        volume, jacobian = terms(
+            np.full(len(fit.centre.t), side), rng.normal(size=problem.traits.size)
+        )
         assert volume == pytest.approx(np.linalg.slogdet(jacobian)[1], abs=0.01)
 
 

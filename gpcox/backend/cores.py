@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import functools
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -19,20 +20,22 @@ CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os
 MOST_THREADS = 8  # more would only queue for the interpreter
 
 
+@functools.lru_cache(1)
+def _libraries(modules: int) -> ThreadpoolController:
+    """Finding them is slow, and only an import brings a new one."""
+    return ThreadpoolController()
+
+
 class _BlasLimit:
     """One thread for BLAS, from when the first user enters until the last one leaves."""
 
     def __init__(self) -> None:
         self.lock, self.users = threading.Lock(), 0
 
-    @functools.cached_property
-    def libraries(self) -> ThreadpoolController:
-        return ThreadpoolController()
-
     def __enter__(self) -> None:
         with self.lock:
             if not self.users:
-                self.limit = self.libraries.limit(limits=1, user_api="blas")
+                self.limit = _libraries(len(sys.modules)).limit(limits=1, user_api="blas")
             self.users += 1
 
     def __exit__(self, *_: object) -> None:

@@ -146,7 +146,8 @@ def _use_compilation_cache() -> None:
 def _fit(flags: SimpleNamespace) -> str:
     from gpcox.cli import folder, report
     from gpcox.cli.data import load
-    from gpcox.data.counts import extent, future_bins
+    from gpcox.data.counts import extent
+    from gpcox.data.future import future_bins
     from gpcox.posterior.diagnostics import UntrustedFitWarning
 
     data, covariates, notes = load(flags)

@@ -58,11 +58,12 @@ def unmasked(values: Any) -> Any:
     """A masked array with missing values where it is masked. Anything else passes unchanged."""
     if isinstance(values, list | tuple) and any(map(np.ma.isMaskedArray, values[:100])):
         values = np.ma.array(values)
-    if not np.ma.isMaskedArray(values):
+    if not isinstance(values, np.ma.MaskedArray):
         return values
     if values.dtype.kind in "mM":
-        return values.filled(np.array("NaT", values.dtype))
-    return values.astype(float if values.dtype.kind in "fiub" else object).filled(np.nan)
+        return np.where(values.mask, np.array("NaT", values.dtype), values.data)
+    kind = float if values.dtype.kind in "fiub" else object
+    return np.where(values.mask, np.nan, values.data.astype(kind))
 
 
 def is_dates(values: Any) -> bool:

@@ -13,7 +13,7 @@ import numpy as np
 from gpcox.data import censored, labels, surfaces
 from gpcox.data.axes import Axis, Frame, is_duration
 from gpcox.data.labels import Dimension, refuse
-from gpcox.data.windows import Edges, Window, bin_index, mesh, midpoints, slack
+from gpcox.data.windows import Edges, Window, bin_index, mesh, midpoints
 
 
 class Counts:
@@ -212,7 +212,7 @@ class Counts:
         if not self.weighted:
             raise ValueError("The data have no exposure, so the rate is not per unit of one.")
         new = self.replace(density=None)
-        new._expose(*((None, exposure) if self.relative else (exposure, None)), None)
+        new._expose(None if self.relative else exposure, exposure if self.relative else None, None)
         return new
 
     def scaled(self, factor: Any) -> Counts:
@@ -309,27 +309,7 @@ class Counts:
         """A sparse matrix of each bin's (row's) `mass` in each cell (column)."""
         if self.density is None:
             return self.window.overlap(self.cuts, cells, self.regions)
-        from scipy import sparse
-
-        # Cut the cells along the pixels, within which the exposure is constant.
-        raster = self.density.pixels(self.frame, self.window.bounds)
-        pieces = raster.cut(cells)
-        matrix = self.window.overlap(self.cuts, pieces, self.regions).tocoo()
-        x = mesh([midpoints(edges) for edges in pieces])[matrix.col]
-        values = np.nan_to_num(raster.at(self.frame, x))  # nobody lives in a pixel without data
-        for bad, fault in ((~raster.covers(self.frame, x), "not known"), (values < 0, "negative")):
-            if bad.any():
-                place = ", ".join(str(c[0]) for c in self.frame.decode(x[bad][:1]).values())
-                raise ValueError(
-                    f"The exposure is {fault} at {place}. Give an exposure= of 0 or more that "
-                    "covers the window."
-                )
-        shape = [len(edges) - 1 for edges in cells]
-        column = np.ravel_multi_index(tuple(map(bin_index, cells, x.T)), shape)
-        size = (matrix.shape[0], int(np.prod(shape)))
-        result = sparse.csr_array((matrix.data * values, (matrix.row, column)), size)
-        result.eliminate_zeros()
-        return result
+        return surfaces.overlap(self.density, self, cells)
 
     @property
     def effort(self) -> np.ndarray:
@@ -390,40 +370,6 @@ class Counts:
     def __repr__(self) -> str:
         bins = " x ".join(map(str, self.shape))
         return f"<Counts: {np.nansum(self.counts):,.0f} events in {bins} bins, {extent(self)}>"
-
-
-def future_bins(data: Counts, horizon: Any, step: Any = None) -> Counts:
-    """Unobserved bins from the end of the data to `horizon`, with the last known exposure."""
-    index = data.frame.time_for("A forecast")
-    axis, start = data.frame.axes[index], data.window.bounds[index][1]
-    try:
-        stop = start + axis.length(horizon)
-    except (TypeError, ValueError):
-        if not axis.dated or (is_duration(horizon) and not str(horizon)[:4].isdigit()):
-            raise
-        stop = float(axis.encode([horizon])[0])
-    if not start < stop < np.inf:
-        raise ValueError(f"horizon={horizon!r} must end after the data, at {axis.show(start)}.")
-    first = start
-    if step is None:  # continue the data's own edges, from the last before the window's end
-        own, step = data.cuts[index], axis.step_of(data.cuts[index])
-        first = own[own <= start + slack(own)][-1]
-    edges = axis.steps(first, stop, step, align=False)
-    edges = edges[max(0, np.searchsorted(edges, start + slack(edges), "right") - 1) :]
-    # Months and years vary in length, so a horizon very near an edge means that edge.
-    near = np.flatnonzero(abs(edges[1:] - stop) < 0.1 * axis.length(step))
-    if len(near) and is_duration(horizon):
-        edges, stop = edges[: near[0] + 2], edges[near[0] + 1]
-    cuts = [np.clip(edges, start, stop) if i == index else c for i, c in enumerate(data.cuts)]
-    bins = Counts.blank(data, cuts, data.window.along(index, start, stop), data.regions)
-    place = index - len(cuts)
-    latest = data.shape[place] - 1 - np.flip(data.exposure > 0, place).argmax(place, keepdims=True)
-    last = np.take_along_axis(data.exposure, latest, place)
-    timeless = len(data.names) + place
-    names = tuple(None if axis == timeless else n for axis, n in enumerate(data.names))
-    return bins.replace(
-        exposure=bins.exposure * last, weighted=data.weighted, relative=data.relative, names=names
-    )
 
 
 def extent(data: Any) -> str:

@@ -14,7 +14,7 @@ from gpcox.data.surfaces import Function, Raster, Surface, is_surface
 from gpcox.data.windows import Window, bin_index, mesh, midpoints, slack
 
 _TYPICAL = 20_000  # places at which a surface is read to find its range and spread
-_REMEDY = "Fill it in, or leave that place out of the data."
+_REMEDY = "Fill in the missing value, or leave that place out of the data."
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

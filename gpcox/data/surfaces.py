@@ -36,7 +36,7 @@ class Surface:
     def pixels(self, frame: Frame, bounds: Sequence[Any]) -> Raster:
         """As a raster in model coordinates, which covers `bounds`."""
         side = round(_PIXELS ** (1 / len(bounds)))
-        return self.sampled(frame, [np.linspace(*limits, side + 1) for limits in bounds])
+        return self.sampled(frame, [np.linspace(low, high, side + 1) for low, high in bounds])
 
     def sampled(self, frame: Frame, edges: Edges) -> Raster:
         values = self.at(frame, mesh([midpoints(e) for e in edges]))
@@ -107,7 +107,7 @@ class Raster(Surface):
             x = np.column_stack([frame.project(x[:, :2], inverse=True), x[:, 2:]])
         return x[:, list(self.axes)]
 
-    def covers(self, frame: Frame, x: np.ndarray) -> np.ndarray:
+    def covers(self, frame: Frame, x: np.ndarray) -> Any:
         x = self._coordinates(frame, x)
         return ((x >= self.reach[:, 0]) & (x <= self.reach[:, 1])).all(axis=1)
 
@@ -169,3 +169,28 @@ def exposure(source: Any, frame: Frame, bounds: Sequence[Any]) -> Surface:
     if isinstance(found, Function):
         return dataclasses.replace(found, raster=found.pixels(frame, bounds))
     return found
+
+
+def overlap(density: Surface, bins: Any, cells: Edges) -> Any:
+    """A sparse matrix of an exposure's integral over each of the `bins` (row) and cell (column)."""
+    from scipy import sparse
+
+    # Cut the cells along the pixels, within which the exposure is constant.
+    raster = density.pixels(bins.frame, bins.window.bounds)
+    pieces = raster.cut(cells)
+    matrix = bins.window.overlap(bins.cuts, pieces, bins.regions).tocoo()
+    x = mesh([midpoints(edges) for edges in pieces])[matrix.col]
+    values = np.nan_to_num(raster.at(bins.frame, x))  # nobody lives in a pixel without data
+    for bad, fault in ((~raster.covers(bins.frame, x), "not known"), (values < 0, "negative")):
+        if bad.any():
+            place = ", ".join(str(c[0]) for c in bins.frame.decode(x[bad][:1]).values())
+            raise ValueError(
+                f"The exposure is {fault} at {place}. Give an exposure= of 0 or more that "
+                "covers the window."
+            )
+    shape = [len(edges) - 1 for edges in cells]
+    column = np.ravel_multi_index(tuple(map(bin_index, cells, x.T)), shape)
+    size = (matrix.shape[0], int(np.prod(shape)))
+    result = sparse.csr_array((matrix.data * values, (matrix.row, column)), size)
+    result.eliminate_zeros()
+    return result

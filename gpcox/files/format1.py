@@ -23,7 +23,10 @@ _RENAMED = {
     "Cycle": ("periodic_axis", {"size": "nodes"}),
     "Tiled": ("tiled_axis", {"size": "nodes"}),
 }
-_KEPT = "grid parameters free prior_parameters covariance method seed chains sample_stats history diagnostics"
+_KEPT = (
+    "grid parameters free prior_parameters covariance method seed chains sample_stats history "
+    "diagnostics"
+)
 
 
 def _decode(node: Any, arrays: Any) -> Any:

@@ -55,7 +55,7 @@ def _checksums(file: Any, names: Any) -> dict[str, int]:
     for name in names:
         if name != "description":
             values = np.asarray(file[name][()])
-            content = (
+            content: Any = (
                 b"\0".join(values.flat) if values.dtype == object else np.ascontiguousarray(values)
             )
             found[name] = zlib.crc32(content)

@@ -58,7 +58,9 @@ def lengthened(tuning: Tuning, trace: np.ndarray, named: int, acceptance: float)
     slowest = max([*range(named), usual_rate], key=correlation.__getitem__)
     if tuning.fixed or correlation[slowest] < settings.SLOW:
         return tuning._replace(trial=None)
-    factor = min(math.pi / 2 / math.acos(min(correlation[slowest], 0.99)), settings.MOST_LENGTHENING)
+    factor = min(
+        math.pi / 2 / math.acos(min(correlation[slowest], 0.99)), settings.MOST_LENGTHENING
+    )
     trial = tuning.length, slowest, jumps[slowest]
     return tuning._replace(length=tuning.length * factor, trial=trial)
 

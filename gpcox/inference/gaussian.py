@@ -19,7 +19,7 @@ from gpcox.inference.solver import Metric, conjugate_gradients
 
 
 def amplitude(problem: Problem, t: Array) -> Array:
-    return problem.amplitude(t, problem.spectra(t))
+    return np.maximum(problem.amplitude(t, problem.spectra(t)), 1e-100)  # so that ratios exist
 
 
 def average(function: Any, eta: Array, variance: Array, t: Array) -> Array:

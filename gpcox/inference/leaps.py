@@ -50,7 +50,8 @@ class Leap(NamedTuple):
             new = np.column_stack([size + self.spreads[left] * rng.standard_t(4, count), place])
             return new, self._log_chance(*old.T) - self._log_chance(*new.T)
         usual = np.array([self.spreads[self.shares.argmax()], np.diff(self.places).min()])
-        reach = np.exp(rng.uniform(*np.log(settings.LEAP_REACH).T, (count, 2)))
+        least, most = np.log(settings.LEAP_REACH).T
+        reach = np.exp(rng.uniform(least, most, (count, 2)))
         new = old + usual * reach * rng.standard_normal((count, 2))
         return new, (old**2 - new**2).sum(axis=1) / 2
 

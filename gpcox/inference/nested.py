@@ -171,14 +171,17 @@ def _updated(
     foreseen = (2 * pulls.latent + np.outer(leverage, centre.mean)) / information
     response = np.sqrt(information) * (2 * moved - foreseen - growth[:, None] * lift)
     own = gaussian.average(lambda *a: noise_gradient(problem, *a), centre.eta, variance, centre.t)
-    # The sum of slopes times (variance - 1), by the steadier of two unbiased estimates. One corrects
-    # the preconditioner's variances. The other corrects the prior's, in case those are poor.
+    # The sum of slopes times (variance - 1), by the steadier of two unbiased estimates. One
+    # corrects the preconditioner's variances. The other corrects the prior's, as suits a weak term.
     known = fit.solver.preconditioner.own_diagonal() * fit.solver.stretch(old) ** 2 - 1
     pairs = [(sign, r) for (sign, _), r in zip(probes, residuals)]
-    estimates = [np.array([slopes @ (known + sign * (r.x - r.guess)) for sign, r in pairs])]
-    if not problem.traits.linear:
-        estimates.append(np.array([slopes @ (sign * r.x - 1) for sign, r in pairs]))
-    trace = min(estimates, key=lambda values: values.var(axis=0).sum()).mean(axis=0)
+    estimates = np.array(
+        [
+            [slopes @ (known + sign * (r.x - r.guess)), slopes @ (sign * r.x - 1)]
+            for sign, r in pairs
+        ]
+    )
+    trace = np.choose(estimates.var(axis=0).argmin(axis=0), estimates.mean(axis=0))
     marginal = Marginal(covariance, response, leverage, reach)
     fit = fit._replace(centre=centre._replace(variance=variance), marginal=marginal)
     return fit, centre.t + own - slopes @ centre.mean**2 - trace

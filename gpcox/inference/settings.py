@@ -58,7 +58,7 @@ WATCHED_BINS = 48  # their rates stand for all
 KEPT_VALUES = 2e7  # beyond this many latents in all, kept draws are thinned
 DIVERGENT = 1000.0  # the error in the energy, in nats, at which Stan too calls a step divergent
 WIDE_REACH = 0.25  # a posterior this wide in log amplitude has tails that need short steps
-HEAVY_TAILS = (0.5, 4)  # if log rates also have this variance, a run is this many times longer
+HEAVY_TAILS = 0.5  # if log rates also have this variance, a short run would miss their tails
 TABLE_REACH = 6.0  # sd of each parameter that the table of amplitudes spans
 TABLE_VALUES = 5e6  # and its size, at most
 TABLE_ERROR = 0.8  # the share of the allowed rejections that the table may cause
@@ -84,6 +84,9 @@ SHORT_OF_TARGET = 0.25  # the acceptance may end the warm-up this far under its 
 SETTLED = 0.3  # sd by which the means may still move between windows, beyond their noise
 STUCK = 4  # rejections in a row after which a chain in warm-up starts afresh
 RETUNE_ABOVE = 3.0  # if a run must be this many times longer, better tuning is cheaper
+RETUNE_ROOM = 4.0  # and the budget must leave room for this many more runs
+WARM_UP_SHARE = 0.25  # of the budget, after which the warm-up ends
+GROWTH = (1.25, 2.0)  # of a run that falls short, at a time
 RETUNES = 4  # times that a run may be discarded for better tuning
 
 # What a run aims for.

@@ -2,8 +2,8 @@
 
 Such a count pins the log of a sum of exponentials, so the posterior is a thin, curved sheet that
 no linear map straightens. Here the part of `z` that the bins do not see is placed first. The part
-that they do see is then moved onto the sheet. That move is a shear, which keeps volume. With `R` the
-Jacobian in latents, in units of the noise, and `L L' = R R' + I`,
+that they do see is then moved onto the sheet. That move is a shear, which keeps volume. With `R`
+the Jacobian in latents, in units of the noise, and `L L' = R R' + I`,
 
     xi = z + R' (w - L'^-1 (L + I)^-1 R z),   where  w = target - eta(z - P z + R' w)
 
@@ -30,7 +30,12 @@ def helps(fit: Gaussian, residuals: np.ndarray) -> bool:
     """Whether the Gaussian's own draws miss the sheet by far, and the bins are few."""
     centre, traits = fit.centre, fit.centre.problem.traits
     few = 0 < np.count_nonzero(centre.weights) <= settings.SHEAR_BINS
-    if not traits.sheet or traits.noise_parameters or not few or traits.width >= settings.SHEAR_WIDTH:
+    if (
+        not traits.sheet
+        or traits.noise_parameters
+        or not few
+        or traits.width >= settings.SHEAR_WIDTH
+    ):
         return False
     eta = centre.problem.linearise(centre.scale * (centre.mean + residuals))[0]
     miss = np.sqrt(centre.weights) * (eta - centre.jacobian.apply(centre.scale * residuals))

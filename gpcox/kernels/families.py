@@ -36,11 +36,16 @@ class Stationary(Leaf):
         value = self.correlation(xp.where(apart, xp.sqrt(xp.where(apart, square, 1.0)), 0.0))
         if namespace(a, b) is not np:
             # The square root hides the curvature at zero distance from autodiff in the inputs.
-            value += xp.where(apart, 0.0, square) * jax.grad(jax.grad(self.correlation))(0.0) / 2
+            value += xp.where(apart, 0.0, square) * _slope(_slope(self.correlation))(0.0) / 2
         return self.scale**2 * value
 
     def far(self, axis: int) -> Any:
         return DECAYS if self.uses(axis) else FLAT
+
+
+def _slope(function: Any) -> Any:
+    """Unlike `jax.grad`, this lets a function of one number give many, one for each chain."""
+    return lambda r: jax.jvp(function, (r,), (1.0,))[1]
 
 
 class SquaredExponential(Stationary):

@@ -184,6 +184,4 @@ def _pixels(raster: Surface, cells: Cells) -> Cells | None:
         base[axis] = Grid((edges,)).covering([base[axis][[0, -1]]])[0].edges[0]
         grain[axis] = 1
     aligned = Cells(tuple(base), tuple(grain), cells.rows)
-    return (
-        aligned if cells.size / 2 ** len(raster.axes) <= aligned.size <= 2 * cells.size else None
-    )
+    return aligned if cells.size / 2 ** len(raster.axes) <= aligned.size <= 2 * cells.size else None

@@ -36,15 +36,15 @@ def _blocks(x: np.ndarray, count: int) -> np.ndarray:
 
 def _folds(data: Counts, count: int) -> np.ndarray:
     """Blocks if neighbouring bins are alike, since a bin's neighbours would give it away."""
-    places = data.observed.reshape(data.rows, -1).any(axis=0)
-    if not 2 <= count <= places.sum():
+    watched = data.observed.reshape(data.rows, -1).sum(axis=0) > 0
+    if not 2 <= count <= watched.sum():
         raise ValueError(f"folds={count} must lie between 2 and the number of observed bins.")
     if data.regions is None and guesses.correlation(data) is None:
         return np.random.default_rng(0).permutation(data.counts.size).reshape(data.shape) % count
-    x, labels = data.centres[places], np.zeros(len(places))
+    x, labels = data.centres[watched], np.zeros(len(watched))
     if data.frame.time is not None and x.shape[1] > 1:  # time and space have no common unit
         x = x / np.maximum(np.ptp(x, axis=0), 1e-300)
-    labels[places] = _blocks(x, count)
+    labels[watched] = _blocks(x, count)
     return np.broadcast_to(labels.reshape(data.bin_shape), data.shape)
 
 

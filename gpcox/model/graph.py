@@ -99,10 +99,12 @@ class Model(Module):
         return join(parts)
 
     def holding(self, values: Array, sizes: Any = True) -> Model:
-        """Steps held at latents `values`. `sizes` may be False, or by step a size in their place."""
+        """Steps held at latents `values`. `sizes` may be False, or by step a size instead."""
         bases: list[Any] = list(self.bases)
         for step, index in enumerate(i for i, basis in enumerate(bases) if basis.leaps):
-            size, time = (p.value(values[..., 2 * step + i]) for i, p in enumerate(bases[index].priors))
+            size, time = (
+                p.value(values[..., 2 * step + i]) for i, p in enumerate(bases[index].priors)
+            )
             size = (size if sizes is True else sizes.get(step, size)) if sizes else None
             bases[index] = bases[index].replace(held=(size, time))
         return self.replace(bases=tuple(bases))

@@ -109,7 +109,8 @@ class CoxProcess:
             data = own | {next(iter(own)): data}
         parts = data.values() if isinstance(data, Mapping) else [data]
         binned = all(isinstance(part, Counts) for part in parts)
-        return CoxProcess(data, **vars(self._options) | ({"bins": None} if binned else {}))
+        options = dataclasses.replace(self._options, bins=None) if binned else self._options
+        return CoxProcess(data, **vars(options))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return rebuild, (self._given, self._options)
@@ -140,11 +141,14 @@ class CoxProcess:
         return fitting.prior(self._prior_layout, draws, seed)
 
     def simulate(self, seed: int = 0) -> tuple[Any, Posterior]:
-        """New data like the model's own, and the one prior draw that is their truth."""
-        truth, new = self.prior(1, seed), {}
+        """New data like the model's own, and the one prior draw that is their truth.
+
+        With an observer they are `Counts`, and what it measured apart from those stays as it was.
+        """
+        truth, new = self.prior(1, seed), dict[str, Data]()
         for number, source in enumerate(truth.sources):
             own, data = truth.of(source.name), source.data
-            if source.events is not None:
+            if source.events is not None and not source.observers:
                 new[source.name] = own.simulate_events(seed=seed + number)
             else:
                 counts = np.where(data.informative, own.predictive_counts(seed + number)[0], np.nan)
@@ -165,24 +169,24 @@ class CoxProcess:
 
     def _description(self) -> Options:
         """The options as a file holds them, with covariates and observers as they were read."""
-        spec, terms = self._specification, {}
-        read = {name: c for block in spec.blocks for name, c in block.covariates.items()}
-        for name, term in spec.terms.items():
-            keys = {"values", "classes"} & vars(term).keys() if name in read else ()
-            terms[name] = (
-                dataclasses.replace(term, **dict.fromkeys(keys, read.get(name))) if keys else term
-            )  # type: ignore[type-var]
+        spec = self._specification
+        terms: dict[str, Any] = dict(spec.terms)
+        for name, covariate in (pair for block in spec.blocks for pair in block.covariates.items()):
+            for key in {"values", "classes"} & getattr(terms.get(name), "__dict__", {}).keys():
+                terms[name] = dataclasses.replace(terms[name], **{key: covariate})
         observers = {source.name: source.observers for source in spec.sources}
-        changes = {
-            "covariates": terms,
-            "coefficients": None,
-            "observation": observers.get("", observers),
-        }
-        return dataclasses.replace(self._options, **changes)
+        return dataclasses.replace(
+            self._options,
+            covariates=terms,
+            coefficients=None,
+            observation=observers.get("", observers),
+        )
 
     def __repr__(self) -> str:
-        names = dict.fromkeys(block.name for block in self._specification.blocks if block.in_rate)
-        return f"<CoxProcess: {' + '.join(names)}, on {self._inputs if self._specification.sources[1:] else self.data!r}>"
+        spec = self._specification
+        names = dict.fromkeys(block.name for block in spec.blocks if block.in_rate)
+        data = self._inputs if len(spec.sources) > 1 else self.data
+        return f"<CoxProcess: {' + '.join(names)}, on {data!r}>"
 
 
 def rebuild(data: Any, options: Options) -> CoxProcess:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -52,7 +53,7 @@ class Search:
     precise: bool = False
 
     def revised(self, attempt: Attempt, t: np.ndarray, drawn: bool = False) -> Attempt:
-        """On a better layout if the parameters `t` call for one, and otherwise this very attempt."""
+        """On a better layout if the parameters `t` call for one, or else this very attempt."""
         layout = attempt.layout.revised(attempt.layout.model.values(t), drawn)
         spent = attempt.enlargements >= _ENLARGEMENTS
         if layout is attempt.layout or spent or not self.affordable(layout):
@@ -83,8 +84,11 @@ class Search:
                 return futile(looked[-1]) or self._trimmed(attempt, fit) is not attempt
             return futile(fit.centre.t)
 
-        start, arguments = nested.Start(attempt.t, 0.0, radius), (self.rng, self.limit, self.report)
-        fit = timing.approximate(layout, start, *arguments, astray, precise=self.precise)
+        climb = functools.partial(
+            nested.approximate, rng=self.rng, limit=self.limit, report=self.report
+        )
+        start = nested.Start(attempt.t, 0.0, radius)
+        fit = timing.approximate(layout, start, climb, astray, self.precise)
         reached = attempt._replace(t=fit.centre.t, fit=fit, history=attempt.history + fit.history)
         finished = fit.converged or len(fit.history) == self.limit
         if futile(reached.t) or (finished and not fit.converged and self.limit < 20):

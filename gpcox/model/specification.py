@@ -32,7 +32,7 @@ from gpcox.terms.factor import Factor
 from gpcox.terms.slope import Slope
 from gpcox.terms.step import Step
 
-RESERVED = ("intercept", "latent", "counts", "expected", "chain", "draw", "bin", "")
+RESERVED = ("intercept", "latent", "counts", "expected", "chain", "draw", "bin", "", ".")
 # Groups can each absorb a shared rate, whose scale would then drift towards 0 for ever.
 _SHARED_SCALE = (-1.0, 0.6)  # so it gets a log-normal prior
 _BESIDE_STEP = 0.2  # its mean beside a step to be found, which should take the largest change
@@ -86,7 +86,9 @@ def specify(data: Any, options: Options) -> Specification:
     bounds = list(zip(limits[..., 0].min(axis=0).tolist(), limits[..., 1].max(axis=0).tolist()))
     context = Context(binned, parameters, _domain(first.frame, bounds), options.intercept is None)
     terms = _terms(options, first)
-    fields = _fields(options, context, any(isinstance(t, Step) and t.unknown for t in terms.values()))
+    fields = _fields(
+        options, context, any(isinstance(t, Step) and t.unknown for t in terms.values())
+    )
     blocks = _levels(binned, options.intercept)
     for name, term in terms.items():
         blocks += term.blocks(name, context)
@@ -223,7 +225,12 @@ def _terms(options: Options, data: Counts) -> dict[str, Term]:
     if unknown := coefficients.keys() - terms.keys():
         raise ValueError(f"coefficients names {unknown}, but the covariates are {[*terms]}.")
     for name, term in terms.items():
-        if not isinstance(name, str) or name in RESERVED or name.startswith("bin_"):
+        if (
+            not isinstance(name, str)
+            or name in RESERVED
+            or name.startswith("bin_")
+            or not name.isprintable()
+        ):
             raise ValueError(f"A covariate cannot be called {name!r}. Give it another name.")
         if not isinstance(term, Term):
             term = Factor(term) if covariates.is_factor(term, data) else Slope(term)

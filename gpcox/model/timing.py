@@ -1,5 +1,6 @@
 """Search for the time of a step. Its posterior has many local peaks, which Newton steps stop at."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -20,15 +21,19 @@ _EDGE = 6.0  # the latent that stands for an end of the range
 
 
 def approximate(
-    layout: Layout, start: nested.Start, *arguments: Any, precise: bool = False
+    layout: Layout,
+    start: nested.Start,
+    climb: Callable[..., Gaussian],
+    interrupt: Callable[[Gaussian], bool],
+    precise: bool,
 ) -> Gaussian:
-    """As `nested.approximate`, with any steps at unknown times held at their best ones."""
+    """`climb` to the Gaussian, with any steps at unknown times held at their best ones."""
     model, indices = layout.model, np.array(layout.model.traits.held, int)
     if not len(indices):
-        return nested.approximate(model, start, *arguments, precise=precise)
+        return climb(model, start, interrupt=interrupt, precise=precise)
     sizes = [basis.priors[0] for basis in model.bases if basis.leaps]  # type: ignore[attr-defined]
     values = np.ravel([(np.clip(prior.coordinate(0.0), -4, 4), 0.0) for prior in sizes])
-    fit = nested.approximate(model.holding(values), start, *arguments[:3])
+    fit = climb(model.holding(values), start)
     for turn in range(_ROUNDS * len(sizes)):
         step = turn % len(sizes)
         leap, evidence = _table(layout, fit, values, step)
@@ -40,10 +45,10 @@ def approximate(
         values[2 * step : 2 * step + 2] = np.clip(leap.sizes[best], -1, 1), leap.places[best]
         mean = Held(indices[::2], values[::2]).filled(0 * fit.centre.mean)
         sized = model.holding(values, sizes=False)
-        free = nested.approximate(sized, start._replace(mean=mean), *arguments[:3], precise=precise)
+        free = climb(sized, start._replace(mean=mean), precise=precise)
         values[::2] = free.centre.mean[indices[::2]]
         again = nested.Start(free.centre.t, Held(indices, 0.0).filled(free.centre.mean))
-        fit = nested.approximate(model.holding(values), again, *arguments[:3])
+        fit = climb(model.holding(values), again)
     if precise:
         return free._replace(held=Held(indices[1::2], values[1::2]))
     leaps = tuple(_table(layout, fit, values, step)[0] for step in range(len(sizes)))
@@ -90,7 +95,9 @@ def _scan(layout: Layout, fit: Gaussian, values: np.ndarray, step: int, places: 
     shares = softmax(np.logaddexp(evidence[1:], evidence[:-1]) + np.log(widths))
     shares = (1 - _EXPLORING) * shares + _EXPLORING * widths / widths.sum()
     sizes = np.clip(prior.coordinate(pull / precision), -_EDGE, _EDGE)
-    sources = np.array(absorbed) * (1 / centre.scale + centre.scale * fit.solver.preconditioner.gain)
+    sources = np.array(absorbed) * (
+        1 / centre.scale + centre.scale * fit.solver.preconditioner.gain
+    )
     spreads = _WIDENED / np.sqrt(precision) / spread
     return Leap(prior, places, sizes, spreads, shares, -sources[:-1], sources[-1]), evidence
 

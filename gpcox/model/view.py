@@ -111,7 +111,7 @@ def whitened(layout: Layout, fit: Gaussian) -> Callable[[], None]:
 def joint_draws(layout: Layout, count: int, seed: int, limit: int, report: Report) -> Any:
     """Run `MGVI` on the NumPyro model. Return its draws and history in the engine's terms."""
     devices.require_jax()
-    table, history = layout.spec.parameters, []
+    table, history = layout.spec.parameters, list[dict[str, Any]]()
 
     def coordinates(names: Any, priors: Any, sites: dict[str, Any], size: int) -> np.ndarray:
         columns = [
@@ -132,5 +132,8 @@ def joint_draws(layout: Layout, count: int, seed: int, limit: int, report: Repor
         coordinates(names, b.priors, sites, count) if isinstance(b, Scalars) else sites[names[0]]
         for b, names in zip(layout.model.bases, _sites(layout))
     ]
-    t, facts = coordinates(table.sites, table.priors, sites, count), {"converged": result.converged}
+    t, facts = (
+        coordinates(table.sites, table.priors, sites, count),
+        {"converged": float(result.converged)},
+    )
     return Draws(t, np.hstack(latents), (), facts=facts), tuple(history)

@@ -78,7 +78,7 @@ class Tangent(Module):
         return change if self.observed is None else self.observed.apply(change, parts)
 
     def transpose(self, y: Array, squared: bool = False) -> list[Array]:
-        """For each block its part, or None. If `squared`, roughly the diagonal of `J' diag(y) J`."""
+        """Each block's part, or None. If `squared`, roughly the diagonal of `J' diag(y) J`."""
         own: dict[int, Array] = {}
         if self.observed is not None:
             y, own = self.observed.gain(y) if squared else self.observed.transpose(y)

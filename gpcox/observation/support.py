@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpcox.data import covariates
+from gpcox.data import covariates, surfaces
 from gpcox.data.axes import Frame
 from gpcox.data.counts import Counts
 from gpcox.data.covariates import Covariate, PerBin
@@ -43,7 +43,7 @@ class Canvas:
 
 
 class Reading(NamedTuple):
-    """A covariate's values (groups or 1, places, samples), with NaN for samples that do not count."""
+    """A covariate's values (groups or 1, places, samples). Samples that do not count are NaN."""
 
     samples: np.ndarray
     on_bins: bool
@@ -60,7 +60,7 @@ class Support:
     canvas: Canvas
     source: str
     bins: Counts | None  # None for points
-    chosen: tuple[np.ndarray, np.ndarray, np.ndarray] | None  # see `boxes`; None for all cells
+    chosen: tuple[np.ndarray, ...] | None  # see `boxes`; None for all cells
     binning: Any
     given: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
@@ -87,14 +87,14 @@ class Support:
         corners = (
             np.where(on_grid, corner, x) for corner in canvas.grid.boxes(canvas.grid.locate(x))
         )
-        return cls(canvas, source, None, (x, *corners), None, given or {})  # type: ignore[arg-type]
+        return cls(canvas, source, None, (x, *corners), None, given or {})
 
     @property
     def size(self) -> int:
         return math.prod(self.canvas.grid.shape) if self.chosen is None else len(self.chosen[0])
 
     @functools.cached_property
-    def boxes(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def boxes(self) -> tuple[np.ndarray, ...]:
         """Each place (n, d), and the low and high corners of the cell that it stands for."""
         grid = self.canvas.grid
         if self.chosen is not None:
@@ -113,17 +113,15 @@ class Support:
         """The covariate called `name`, or the one given in its place."""
         if name in self.given:
             given = self.given[name]
-            if covariates.is_surface(given, self.canvas.frame, self.canvas.groups):
-                covariate = covariates.surfaces.read(
-                    f"covariate {name!r}", given, self.canvas.frame, levels
-                )
+            if surfaces.is_surface(given, self.canvas.frame, self.canvas.groups):
+                covariate = surfaces.read(f"covariate {name!r}", given, self.canvas.frame, levels)
             elif self.bins is None:
                 return Reading(covariates.per_point(name, given, self.size, levels), False)
             else:
                 covariate = PerBin.of(name, given, self.bins, levels, self.bins.effort > 0)
-        if isinstance(covariate, PerBin) and self.bins is not None:
-            if (values := covariate.on(self.bins)) is not None:
-                return Reading(values[..., None], True)
+        values = covariate.on(self.bins) if self.bins and isinstance(covariate, PerBin) else None
+        if values is not None:
+            return Reading(values[..., None], True)
         return Reading(self._sample(name, covariate), False)
 
     def _sample(self, name: str, covariate: Covariate) -> np.ndarray:

@@ -11,7 +11,9 @@ from gpcox.terms.rings import Padded
 
 def padded(fit: Answers, ax: Any = None) -> Any:
     """The GP over its whole padded grid, where it should fall back to the prior."""
-    parts = [(b.basis, *d) for b, *d in zip(fit.blocks, fit.parts, fit.spectra) if not b.covariates]
+    parts: list[Any] = [
+        (b.basis, *d) for b, *d in zip(fit.blocks, fit.parts, fit.spectra) if not b.covariates
+    ]
     rings = [(b, xi, s) for b, xi, s in parts if isinstance(getattr(b, "rings", [0])[0], Padded)]
     if len(fit.grid.shape) > 1 or not rings:
         raise ValueError("The padded grid can be shown for a stationary GP in one dimension.")

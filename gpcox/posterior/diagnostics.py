@@ -65,65 +65,63 @@ class Diagnostics:
         found = [*_search(facts), *_draws(method, facts), *_grid(facts)]
         prior_only = prior_only if facts["draws"] >= _FEW_DRAWS else ()
         if facts["events"] < _FEW_EVENTS:
-            found += [
-                (False, f"With {facts['events']:.0f} events, the prior dominates the result.")
-            ]
+            events = f"{facts['events']:.0f} events"
+            found.append(_note(f"With {events}, the prior dominates the result."))
         if prior_only:
-            found += [(False, f"Mostly the prior determines: {', '.join(prior_only)}.")]
+            found.append(_note(f"Mostly the prior determines: {', '.join(prior_only)}."))
         problems, notes = (tuple(text for bad, text in found if bad == side) for side in (1, 0))
         converged = facts["converged"] == 1 and facts.get("r_hat", 1) <= settings.R_HAT
         return cls(converged, problems, notes, tuple(prior_only), facts)
 
 
+def _problem(text: str) -> Finding:
+    return True, text
+
+
+def _note(text: str) -> Finding:
+    return False, text
+
+
 def _search(facts: dict[str, float]) -> Iterator[Finding]:
+    rounds = f"{facts['iterations']:.0f} iterations"
     if facts["converged"] == 1:
-        yield False, f"Converged in {facts['iterations']:.0f} iterations."
+        yield _note(f"Converged in {rounds}.")
     else:
-        yield (
-            True,
-            f"Did not converge in {facts['iterations']:.0f} iterations. Raise max_iterations.",
-        )
+        yield _problem(f"Did not converge in {rounds}. Raise max_iterations.")
     if facts.get("missed_optimum"):
-        yield (
-            True,
-            (
-                "A slow and a fast rate explain the data about equally well, and the draws hold only "
-                "one. Allow both, with season= or a sum of two kernels."
-            ),
+        yield _problem(
+            "A slow and a fast rate explain the data about equally well, and the draws hold only "
+            "one. Allow both, with season= or a sum of two kernels."
         )
     if not facts.get("missed_time", 0) <= _MISSED_TIME:
-        yield (
-            True,
-            (
-                "A step could also lie at a time that the draws do not reach. Add another Step, or "
-                "give this one a range of times."
-            ),
+        yield _problem(
+            "A step could also lie at a time that the draws do not reach. Add another Step, or "
+            "give this one a range of times."
         )
 
 
 def _draws(method: str, facts: dict[str, float]) -> Iterator[Finding]:
     if method == "map":
-        yield False, "This is one point, the mode. It carries no uncertainty."
+        yield _note("This is one point, the mode. It carries no uncertainty.")
         return
     if method == "joint-mgvi":
-        yield False, "Joint MGVI is biased in the kernel's parameters. The default is not."
+        yield _note("Joint MGVI is biased in the kernel's parameters. The default is not.")
         return
     rate, parameter = (1 / math.sqrt(max(facts[k], 1)) for k in ("rate_ess", "parameter_ess"))
     error = f"Monte Carlo error: {rate:.2f} sd in the rate, {parameter:.2f} sd in the parameters."
     if "r_hat" not in facts:
-        yield False, "Exact weights show that the Gaussian approximation needs no exact steps."
-        yield False, error
+        yield _note("Exact weights show that the Gaussian approximation needs no exact steps.")
+        yield _note(error)
         if facts["unsolved"] != 0:
-            yield True, "Some draws' linear solves did not finish. Use method='nuts'."
+            yield _problem("Some draws' linear solves did not finish. Use method='nuts'.")
         return
     kind = "Sampled by NUTS" if method == "nuts" else "Mended the Gaussian with exact steps"
-    yield False, f"{kind}, {facts['exact_steps']:.0f} gradients a draw."
-    yield False, error
+    yield _note(f"{kind}, {facts['exact_steps']:.0f} gradients a draw.")
+    yield _note(error)
     remedy = "Use tighter priors, fewer terms or wider bins."
     if not facts["r_hat"] <= settings.R_HAT:
-        yield (
-            True,
-            f"The chains disagree (r_hat {facts['r_hat']:.2f}, over {settings.R_HAT}). {remedy}",
+        yield _problem(
+            f"The chains disagree (r_hat {facts['r_hat']:.2f}, over {settings.R_HAT}). {remedy}"
         )
     for key, what, share in (
         ("parameter_ess", "a parameter", 1),
@@ -131,35 +129,37 @@ def _draws(method: str, facts: dict[str, float]) -> Iterator[Finding]:
         ("tail_ess", "a parameter's tails", settings.TAIL_SHARE),
     ):
         if not facts[key] >= (least := share * facts["least_ess"]):
-            yield (
-                True,
-                f"Too few effective draws of {what}: {facts[key]:.0f}, under {least:.0f}. {remedy}",
+            yield _problem(
+                f"Too few effective draws of {what}: {facts[key]:.0f}, under {least:.0f}. {remedy}"
             )
     if facts["divergences"] != 0:
-        many = not facts["divergences"] <= settings.DIVERGENCES * facts["steps"]
         text = f"{facts['divergences']:.0f} of {facts['steps']:,.0f} steps diverged."
-        yield many, text + f" {remedy}" * many
+        few = facts["divergences"] <= settings.DIVERGENCES * facts["steps"]
+        yield _note(text) if few else _problem(f"{text} {remedy}")
 
 
 def _grid(facts: dict[str, float]) -> Iterator[Finding]:
-    if facts["enlargements"]:
-        yield (
-            False,
-            f"Enlarged the grid or its padding to suit the fit ({facts['enlargements']:.0f}x).",
+    if times := facts["enlargements"]:
+        yield _note(f"Enlarged the grid or its padding to suit the fit ({times:.0f}x).")
+    faults = []
+    if not facts["wrap_error"] <= _WRAP:
+        faults.append(
+            f"The padding is too short: the window's ends share {min(facts['wrap_error'], 1):.0%} "
+            "of their variance by wrap-around. Give more padding, or leave it automatic."
         )
-    faults = {
-        f"The padding is too short: the window's ends share {min(facts['wrap_error'], 1):.0%} "
-        "of their variance by wrap-around. Give more padding, or leave it automatic.": (
-            facts["wrap_error"] <= _WRAP
-        ),
-        "The narrowest bins, regions or watches are far smaller than a cell. Merge them, raise "
-        "grain, or for regions add a RegionEffect.": facts["crowding"] <= _CROWDING,
-        f"The grid is too coarse: the rate changes within {facts['resolution']:.1f} cells. "
-        "Raise grain, or fit a smaller window.": facts["resolution"]
-        >= facts["wanted_resolution"] / 2,
-    }
-    yield from ((True, text) for text, passed in faults.items() if not passed)
-    if all(faults.values()) and facts["resolution"] < 1:
-        yield False, "The rate changes within one cell, so only its bin totals are reliable."
-    elif all(faults.values()):
-        yield False, "The grid and its padding suit the fitted length scales."
+    if not facts["crowding"] <= _CROWDING:
+        faults.append(
+            "The narrowest bins, regions or watches are far smaller than a cell. Merge them, "
+            "raise grain, or for regions add a RegionEffect."
+        )
+    if not facts["resolution"] >= facts["wanted_resolution"] / 2:
+        faults.append(
+            f"The grid is too coarse: the rate changes within {facts['resolution']:.1f} cells. "
+            "Raise grain, or fit a smaller window."
+        )
+    if faults:
+        yield from map(_problem, faults)
+    elif facts["resolution"] < 1:
+        yield _note("The rate changes within one cell, so only its bin totals are reliable.")
+    else:
+        yield _note("The grid and its padding suit the fitted length scales.")

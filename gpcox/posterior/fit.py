@@ -156,8 +156,10 @@ class Fit:
 
         def sample(chunk: Any) -> np.ndarray:
             seeds = [(self.seed, stream, i) for i in np.arange(self.draws)[chunk]]
-            draws = (np.asarray(a[index][chunk], kind) for a in (self.parts, self.spectra))
-            values = found[0](*draws, seeds)
+            latents, spectrum = (
+                np.asarray(a[index][chunk], kind) for a in (self.parts, self.spectra)
+            )
+            values = found[0](latents, spectrum, seeds)
             return values * mask if np.ndim(mask) else values
 
         return sample, found[1]

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from gpcox.data import labels
-from gpcox.data.counts import Counts, future_bins
+from gpcox.data.counts import Counts
 from gpcox.data.events import Events
+from gpcox.data.future import future_bins
 from gpcox.data.windows import Window, bin_index, mesh, midpoints
 from gpcox.observation.delay import Delay
 from gpcox.observation.likelihoods import NegativeBinomial, Poisson, Presence

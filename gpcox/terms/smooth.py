@@ -66,10 +66,12 @@ class Curve(Reader):
 
     @property
     def points(self) -> Any:
-        return np.linspace(*self.quantiles[[0, -1]], 101)
+        return np.linspace(self.quantiles[0], self.quantiles[-1], 101)
 
     def _plan(self, cells: int) -> Plan:
-        return Plan(Grid((np.linspace(*self.quantiles[[0, -1]], cells + 1),)), coarsen=False)
+        return Plan(
+            Grid((np.linspace(self.quantiles[0], self.quantiles[-1], cells + 1),)), coarsen=False
+        )
 
     def _wanted(self, values: Values) -> int:
         width = self.summand.half_width(values, 0, self._plan(_CELLS[0]).grid)
