@@ -8,6 +8,7 @@ import threading
 import warnings
 import zipfile
 import zoneinfo
+from concurrent.futures import ThreadPoolExecutor
 
 import arviz as az
 import h5py
@@ -214,20 +215,19 @@ def test_nothing_outlives_a_fit_and_the_first_to_end_leaves_the_other_its_limit(
         return np.geterr(), list(warnings.filters), threadpoolctl.threadpool_info()
 
     CoxProcess(DATA).fit()
-    with threadpoolctl.threadpool_limits(2, "blas"):
-        before, entered, leave = state(), threading.Event(), threading.Event()
+    before, entered, leave = state(), threading.Event(), threading.Event()
 
-        def first():
-            with gpcox.backend.cores.quiet():
-                entered.set()
-                leave.wait()
+    def first():
+        with gpcox.backend.cores.quiet():
+            entered.set()
+            leave.wait()
 
-        thread = threading.Thread(target=first)
-        thread.start()
+    with ThreadPoolExecutor(1) as pool:  # its thread outlives its fit
+        done = pool.submit(first)
         entered.wait()
         with gpcox.backend.cores.quiet():
             leave.set()
-            thread.join()
+            done.result()
             assert {i["num_threads"] for i in state()[2] if i["user_api"] == "blas"} == {1}
         CoxProcess(DATA).fit()
         assert state() == before

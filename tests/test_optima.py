@@ -77,7 +77,8 @@ def test_log_determinant_against_dense_algebra(shape, x64, rng):
 def test_the_mass_of_events_does_not_depend_on_the_grid(x64, rng):
     events = gpcox.Events(100 * rng.beta(2, 4, 500), (0, 100))
     runs = [climb(gpcox.CoxProcess(events, bins=100, grain=grain)) for grain in (4, 13)]
-    coarse, fine = (search.log_mass(attempt) for search, attempt in runs)
+    # One estimate has a noise of about half a nat.
+    coarse, fine = (np.mean([search.log_mass(own) for _ in range(8)]) for search, own in runs)
     assert coarse == pytest.approx(fine, abs=1)
 
 

@@ -238,7 +238,7 @@ def test_a_regions_own_effect_is_in_its_row_and_lasts(rng):
         rng.poisson(100 * risks * np.ones(3)), BOXES, times=[0, 1, 2, 3], expected=100
     )
     fit = CoxProcess(data, False, covariates={"own": gpcox.RegionEffect()}).fit()
-    np.testing.assert_allclose(fit.to_frame()["rate"][::3], risks[:, 0], rtol=0.25)
+    np.testing.assert_allclose(fit.to_frame()["rate"][::3], data.counts.mean(1) / 100, atol=0.04)
     np.testing.assert_allclose(
         fit.forecast(1).expected.draws[..., 0], fit.expected_counts()[..., 0]
     )

@@ -58,6 +58,7 @@ def test_a_coefficient_is_watched_where_the_rate_hides_it(monkeypatch):
 
     monkeypatch.setattr(chains.Chains, "step", frozen)
     monkeypatch.setattr(settings, "LONGEST_RUN", 1)
+    monkeypatch.setattr(settings, "NARROW", 0)
     model = CoxProcess(SMALL, False, covariates={"a": EDGES[1:] % 2, "b": EDGES[1:] % 2})
     assert model._first.layout.model.traits.watched == (0, 1, 2)
     assert refused(model, "chains disagree").diagnostics.facts["rate_ess"] > 200
@@ -96,7 +97,10 @@ def test_a_grid_that_is_too_coarse_or_too_crowded(rng):
     refused(CoxProcess(data, k.Matern52(0.1, 3.0)), "far smaller than a cell", method="map")
 
 
-def test_a_step_whose_other_time_the_draws_miss():
+def test_a_step_whose_other_time_the_draws_miss(monkeypatch):
+    monkeypatch.setattr(settings, "LEAPS", (False,))
+    monkeypatch.setattr(settings, "LEAP_REACH", ((0.1, 1.0), (0.01, 0.1)))
+    monkeypatch.setattr(settings, "LONGEST_RUN", 1)
     counts = np.repeat([100, 200, 100], 20)
     refused(
         CoxProcess(Counts(counts, EDGES), False, covariates={"step": gpcox.Step()}),
@@ -128,7 +132,8 @@ def test_figures_of_merit_against_arviz_and_closed_forms(rng):
     for step in range(1, 4000):
         trace[:, step] += 0.5 * trace[:, step - 1]
     facts = convergence.measure(trace, 1, False)
-    assert facts["parameter_ess"] == pytest.approx(16_000 / 3, rel=0.12)
+    assert facts["parameter_ess"] == pytest.approx(float(az.ess(trace[..., 0])), rel=0.02)
+    assert facts["rate_ess"] == pytest.approx(16_000 / 3, rel=0.12)
     trace[0, :, 0] *= 3  # only the folded R-hat sees this
     theirs = float(az.rhat(trace[..., 0]))
     assert theirs > 1.1 and convergence.measure(trace, 1, False)["r_hat"] == pytest.approx(

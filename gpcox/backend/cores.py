@@ -27,7 +27,10 @@ def _libraries(modules: int) -> ThreadpoolController:
 
 
 class _BlasLimit:
-    """One thread for BLAS, from when the first user enters until the last one leaves."""
+    """One thread for BLAS, from when the first user enters until the last one leaves.
+
+    Only the thread that set a limit can lift it, so both are left to a thread of its own.
+    """
 
     def __init__(self) -> None:
         self.lock, self.users = threading.Lock(), 0
@@ -35,14 +38,16 @@ class _BlasLimit:
     def __enter__(self) -> None:
         with self.lock:
             if not self.users:
-                self.limit = _libraries(len(sys.modules)).limit(limits=1, user_api="blas")
+                self.owner, limit = ThreadPoolExecutor(1), _libraries(len(sys.modules)).limit
+                self.limit = self.owner.submit(limit, limits=1, user_api="blas").result()
             self.users += 1
 
     def __exit__(self, *_: object) -> None:
         with self.lock:
             self.users -= 1
             if not self.users:
-                self.limit.restore_original_limits()
+                self.owner.submit(self.limit.restore_original_limits)
+                self.owner.shutdown()
 
 
 _blas = _BlasLimit()

@@ -6,6 +6,8 @@ import numpy as np
 
 from gpcox.data.counts import Counts
 
+_ALIKE, _SCATTERED = 3.0, 6.0  # standard errors; the second statistic has a long tail
+
 
 def correlation(data: Counts) -> tuple[float, list[float]] | None:
     """The sd of the log rate, and per axis the lag at which its correlation halves.
@@ -41,23 +43,30 @@ def correlation(data: Counts) -> tuple[float, list[float]] | None:
 def ripple(data: Counts, residuals: np.ndarray, weights: np.ndarray) -> dict[int, np.ndarray]:
     """By axis, the length scale and variance of any clear pattern in a fit's residuals.
 
-    Those of a good fit do not resemble their neighbours, however coarsely they are binned.
+    Those of a good fit neither resemble their neighbours nor scatter more than the likelihood
+    says, however coarsely they are binned. The first tells more of the length scale.
     """
     if data.regions is not None:
         return {}
     residuals, weights = (a.reshape(-1, *data.bin_shape).sum(0) for a in (residuals, weights))
-    found, clearest = {}, np.full(len(data.cuts), 3.0)
+    alike, clearest = {}, np.full(len(data.cuts), _ALIKE)
+    scattered, widest = {}, _SCATTERED
     while max(residuals.shape) >= 16:
-        scores = residuals / np.sqrt(weights + 1e-300)
-        for axis, cuts in enumerate(data.cuts):
+        scores, seen = residuals / np.sqrt(weights + 1e-300), weights >= 1
+        widths = [np.ptp(cuts) / size for cuts, size in zip(data.cuts, scores.shape)]
+        for axis, width in enumerate(widths):
             values = np.moveaxis(scores, axis, 0)
             products = values[1:] * values[:-1]
             clarity = products.sum() / (np.linalg.norm(products) + 1e-300)
             if clarity > clearest[axis]:
-                length, variance = 2 * np.ptp(cuts) / len(values), products.sum() / weights.sum()
-                found[axis], clearest[axis] = np.array([length, variance]), clarity
+                variance = products.sum() / weights.sum()
+                alike[axis], clearest[axis] = np.array([2 * width, variance]), clarity
+        excess = (scores[seen] ** 2 - 1).sum()
+        if (clarity := excess / np.sqrt((2 + 1 / weights[seen]).sum() + 1e-300)) > widest:
+            variance, widest = np.log1p(excess / weights[seen].sum()), clarity
+            scattered = {axis: np.array([width, variance]) for axis, width in enumerate(widths)}
         residuals, weights = _halve(residuals), _halve(weights)
-    return found
+    return alike or scattered
 
 
 def _halve(values: np.ndarray) -> np.ndarray:

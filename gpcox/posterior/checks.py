@@ -116,7 +116,7 @@ def _chases_noise(fit: Fit, means: np.ndarray) -> bool:
     if not fit.covariance or fit.data.regions is not None or fit.data.frame.time is None:
         return False
     axis = fit.data.frame.time
-    if len(fit.data.cuts[axis]) < 20:
+    if min(len(fit.data.cuts[axis]), len(means)) < 20:
         return False
     width = np.median(np.diff(fit.data.cuts[axis]))
     curve = np.median(fit.covariance["posterior"][axis], axis=0)
