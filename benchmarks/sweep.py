@@ -1,9 +1,11 @@
 """Fit hundreds of ordinary models with known truth, and check every answer.
 
-    python benchmarks/sweep.py [--first 0] [--cases 500] [--draws 200] [--workers 2] [--log FILE]
+    python benchmarks/sweep.py [--first 0] [--cases 500] [--draws 200] [--budget 0.25] [--log FILE]
 
 Nothing may crash. The 95% bands should cover the truth. Answers must agree with each other and
 survive saving, and shuffling, rescaling or relabelling the inputs must change nothing.
+`--budget` is the share of the usual limit on exact steps. A quarter suits 200 draws, which need a
+quarter of the usual effective draws.
 """
 
 import argparse
@@ -20,6 +22,7 @@ from worlds import View, World
 import gpcox
 from gpcox.backend import cores
 from gpcox.backend.arrays import in_float64
+from gpcox.inference import settings
 
 OTHER_VIEW = View(stretch=37.0, shuffled=True, names="pqr")
 
@@ -116,8 +119,8 @@ def case(seed, draws=200):
     }
 
 
-def _guarded(seed, draws):
-    cores.CORES = 1
+def _guarded(seed, draws, budget):
+    cores.CORES, settings.BUDGET = 1, budget
     warnings.filterwarnings("ignore", "The fit should not be trusted")
     row = {"seed": seed, "world": repr(World(seed))}
     try:
@@ -145,9 +148,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     for flag, default in (("first", 0), ("cases", 500), ("draws", 200), ("workers", 2)):
         parser.add_argument(f"--{flag}", type=int, default=default)
+    parser.add_argument("--budget", type=float, default=0.25)
     parser.add_argument("--log", type=Path, help="a file for one line of JSON a case")
     args = parser.parse_args()
-    jobs = (joblib.delayed(_guarded)(args.first + i, args.draws) for i in range(args.cases))
+    options = args.draws, args.budget * settings.BUDGET
+    jobs = (joblib.delayed(_guarded)(args.first + i, *options) for i in range(args.cases))
     rows = []
     for row in joblib.Parallel(args.workers, return_as="generator_unordered", batch_size=1)(jobs):
         rows.append(row)

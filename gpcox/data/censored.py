@@ -1,12 +1,14 @@
 """Counts that are known only to lie in a range, written as "<5", "<=4" or "1-4"."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 WIDEST = 200  # the likelihood sums over every count in a range
 _RANGE = re.compile(r"(<=|≤|<)\s*(\d+)|(\d+)\s*(?:-|\u2013|to)\s*(\d+)")
+_TRIES = 12  # a draw that misses its range this often is moved to the nearest end
 
 
 def split(values: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
@@ -29,3 +31,20 @@ def split(values: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
         ranges.append((place, low, high))
         rest.flat[place] = np.nan
     return rest, np.array(ranges) if ranges else None
+
+
+def filled(counts: np.ndarray, ranges: Any, draw: Callable[[], np.ndarray]) -> np.ndarray:
+    """Flat counts, in which each censored one is a `draw` (..., bins) that lies in its range.
+
+    Leaving those bins out would keep only the high counts, and bias any test.
+    """
+    if ranges is None:
+        return counts
+    (bins, low, high), first = ranges.T, draw()
+    values, result = first[..., bins], np.broadcast_to(counts, first.shape).copy()
+    for _ in range(_TRIES):
+        if not (outside := (values < low) | (values > high)).any():
+            break
+        values = np.where(outside, draw()[..., bins], values)
+    result[..., bins] = np.clip(values, low, high)
+    return result

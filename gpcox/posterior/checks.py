@@ -11,6 +11,7 @@ from scipy.special import kolmogorov
 
 from gpcox.backend import cores
 from gpcox.backend.arrays import in_float64
+from gpcox.data import censored
 from gpcox.observation.likelihoods import NAMED, Likelihood, Poisson
 from gpcox.posterior.fit import Fit
 
@@ -40,18 +41,21 @@ class Checks:
 
 def check(fit: Fit) -> Checks:
     """The checks of the first data set, with the problems of all."""
-    first, *others = (
-        _check(fit.of(source.name)) for source in fit.sources if source.data.observed.any()
-    )
-    names = [source.name for source in fit.sources if source.data.observed.any()]
+    names = [source.name for source in fit.sources if source.data.informative.any()]
+    if not names:
+        raise ValueError("No bin was observed, so there is nothing to check.")
+    first, *others = (_check(fit.of(name)) for name in names)
     problems = [f"{n}: {text}" for n, own in zip(names, [first, *others]) for text in own.problems]
     return dataclasses.replace(first, problems=tuple(problems)) if others else first
 
 
 @in_float64
 def _check(fit: Fit) -> Checks:
-    seen, noise = fit.data.observed, typical_noise(fit)
-    counts, expected = fit.data.counts[seen], fit.expected(seen)
+    data, seen, noise = fit.data, fit.data.informative, typical_noise(fit)
+    counts, expected, ranges = data.counts[seen], fit.expected(seen), data.ranges
+    if ranges is not None:  # numbered among the bins that were seen
+        ranges = ranges[seen.ravel()[ranges[:, 0]]]
+        ranges[:, 0] = np.cumsum(seen)[ranges[:, 0]] - 1
     mean = fit.average(fit.expected())
     # A mode has one draw, and a huge grid needs few.
     picks = np.linspace(0, fit.draws - 1, int(np.clip(2e7 / len(counts), 20, 1000))).astype(int)
@@ -60,17 +64,15 @@ def _check(fit: Fit) -> Checks:
         likelihood, rng = fit.likelihood(2, parts[part]), np.random.default_rng([fit.seed, 4, part])
         means = expected(parts[part]) + 1e-300
         replicas, (centre, variance) = likelihood.sample(rng, means), likelihood.moments(means)
-        spreads = [
-            ((y - centre) ** 2 / (variance + 1e-300)).mean(axis=1) for y in (counts, replicas)
-        ]
-        return np.array([*spreads, (replicas == 0).sum(axis=1)])
+        own = censored.filled(counts, ranges, lambda: likelihood.sample(rng, means))
+        pair = np.array(np.broadcast_arrays(own, replicas))
+        return np.r_[((pair - centre) ** 2 / (variance + 1e-300)).mean(-1), (pair == 0).sum(-1)]
 
     size = fit.chunks(seen.size)[0].stop
     parts = np.split(picks, range(size, len(picks), size))
     with cores.quiet():
-        own, replicated, empty = np.hstack(cores.each(replicate, range(len(parts))))
-    dispersion = own, replicated
-    zeros = np.full(len(picks), (counts == 0).sum()), empty.astype(int)
+        found = np.hstack(cores.each(replicate, range(len(parts))))
+    dispersion, zeros = (found[0], found[1]), (found[2].astype(int), found[3].astype(int))
     p_values = {
         "overdispersion": float((dispersion[1] >= dispersion[0]).mean()),
         "underdispersion": float((dispersion[1] <= dispersion[0]).mean()),

@@ -9,6 +9,7 @@ import numpy as np
 from scipy import sparse
 from scipy.special import xlogy
 
+from gpcox.data import censored
 from gpcox.data.counts import Counts
 from gpcox.posterior.checks import typical_noise
 from gpcox.posterior.fit import Fit
@@ -51,6 +52,14 @@ def evidence(fit: Fit) -> Evidence:
     data, rng, noise = fit.data, np.random.default_rng(fit.seed), typical_noise(fit)
     if fit.events is not None and fit.pointwise and len(fit.grid.shape) == 1:
         data = fit.events.spread().tally(fit.grid.edges)
+    if data.ranges is not None:
+        effort = data.effort.reshape(data.rows, -1) * data.informative.reshape(data.rows, -1)
+        total = (fit.average(fit.expected()) * data.informative).reshape(data.rows, -1).sum(1)
+        constant = (effort * (total / effort.sum(1).clip(1e-300))[:, None]).ravel()
+        counts = censored.filled(
+            data.counts.ravel(), data.ranges, lambda: noise.sample(rng, constant + 1e-300)
+        )
+        data = data.replace(counts=counts.reshape(data.counts.shape), ranges=None)
     ways = _partitions(fit, data)
     _, first, unit = np.unique(ways.T @ rng.integers(1, 2**40, len(ways)), True, True)
     pools = [

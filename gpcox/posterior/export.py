@@ -55,7 +55,7 @@ def groups(fit: Fit, per_bin: bool = True) -> dict[str, Any]:
     def dataset(values: dict[str, np.ndarray], chains: int, along: str = "") -> Any:
         variables = {}
         for name, value in values.items():
-            value = value.reshape(chains, -1, *value.shape[1:])
+            value = value.reshape(chains, len(value) // chains, *value.shape[1:])
             dims = ("chain", "draw", along or f"{_safe(name)}_axis")[: value.ndim]
             variables[_safe(name)] = (dims, value)
         data = xr.Dataset(variables, coords if along else {}, {"inference_library": "gpcox"})

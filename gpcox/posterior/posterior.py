@@ -39,7 +39,7 @@ class Posterior(Answers):
     @property
     def problems(self) -> tuple[str, ...]:
         """All that speaks against the fit: in the computation, and in the model's checks."""
-        checked = self.method != "prior" and any(s.data.observed.any() for s in self.sources)
+        checked = self.method != "prior" and any(s.data.informative.any() for s in self.sources)
         return self.diagnostics.problems + (self.check().problems if checked else ())
 
     @property

@@ -21,6 +21,7 @@ from gpcox.terms.sizing import Flaws, Plan
 from gpcox.terms.torus import Interpolated
 
 _BEND = (0.4, 0.7)  # the length scale's median, as a share of the range, and its sd in logs
+_SCALE_SD = 0.5  # in logs, about 1. A long length scale flattens the curve, so 0 is not needed
 _CELLS = (64, 2048)  # over the range, at least and at most
 _RESOLUTION = 8  # cells within which the effect's correlation halves
 
@@ -43,7 +44,8 @@ class Smooth(Term):
         if not (span := float(np.ptp(sample))) > 0:
             raise ValueError(f"The covariate {name!r} never changes, so it has no smooth effect.")
         bounds = [(float(sample[0]), float(sample[-1]))]
-        kernel = self.kernel or Matern52(None, dist.LogNormal(math.log(_BEND[0] * span), _BEND[1]))
+        bend = dist.LogNormal(math.log(_BEND[0] * span), _BEND[1])
+        kernel = self.kernel or Matern52(dist.LogNormal(0.0, _SCALE_SD), bend)
         kernel = resolve(
             named(kernel, name), Domain(bounds, [0], anchored=True), context.parameters
         )
