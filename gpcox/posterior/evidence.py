@@ -56,8 +56,9 @@ def evidence(fit: Fit) -> Evidence:
         effort = data.effort.reshape(data.rows, -1) * data.informative.reshape(data.rows, -1)
         total = (fit.average(fit.expected()) * data.informative).reshape(data.rows, -1).sum(1)
         constant = (effort * (total / effort.sum(1).clip(1e-300))[:, None]).ravel()
+        own = rng.spawn(1)[0]  # simulated data may have come from this very seed
         counts = censored.filled(
-            data.counts.ravel(), data.ranges, lambda: noise.sample(rng, constant + 1e-300)
+            data.counts.ravel(), data.ranges, lambda: noise.sample(own, constant + 1e-300)
         )
         data = data.replace(counts=counts.reshape(data.counts.shape), ranges=None)
     ways = _partitions(fit, data)
