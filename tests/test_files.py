@@ -55,7 +55,9 @@ def test_format_1_keeps_its_answers_also_when_saved_again(name, tmp_path):
         found = answers(fit)
         assert found.keys() == stored.keys() and str(fit)
         for key, values in found.items():
-            np.testing.assert_allclose(values, stored[key], rtol=1e-6, atol=1e-9, err_msg=key)
+            # Stored latents may be single, and transforms round them differently by version.
+            rounding = 1e-6 * np.abs(stored[key]).max() * key.startswith("part")
+            np.testing.assert_allclose(values, stored[key], 1e-6, 1e-9 + rounding, err_msg=key)
 
 
 def test_a_loaded_fit_can_be_refitted(tmp_path, rng):
