@@ -370,3 +370,14 @@ def test_a_users_own_pieces_match_their_built_in_twins(rng, tmp_path):
         gpcox.load(tmp_path / "own.nc").predictive_counts(), ours.predictive_counts()
     )
     assert ours.check().ok and ours.forecast(3).counts.draws.shape == (1000, 3)
+
+
+def test_totals_add_up_where_a_window_cuts_a_bin_with_a_varying_coefficient(rng, tmp_path):
+    z = rng.normal(0, 2, len(X))
+    data = Counts(rng.poisson(20 * np.exp(0.4 * z * np.sin(X / 3))), EDGES)
+    CoxProcess(data, False, covariates={"z": gpcox.Varying(z)}, grain=4).fit("map").save(
+        tmp_path / "fit.nc"
+    )
+    fit, cut = gpcox.load(tmp_path / "fit.nc"), X[9]
+    halves = fit.total((None, cut)) + fit.total((cut, None))
+    np.testing.assert_allclose(halves.draws, fit.total().draws, rtol=1e-7)

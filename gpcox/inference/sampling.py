@@ -116,7 +116,10 @@ def sample(
                 tuning = adaptation.stricter(tuning, rates.mean())
             else:
                 tuning = adaptation.lengthened(tuning, trace, named, rates.mean())
-            tuning, run, retunes, length = chains.adopt(tuning), _Run(), retunes + 1, first
+            table, tuning = chains.target.table, chains.adopt(tuning)
+            if chains.target.table is not table:  # a new force, which the tuning knows nothing of
+                tuning = _warm_up(chains, tuning, most, named, report)
+            run, retunes, length = _Run(), retunes + 1, first
         elif shortfall > 1:
             length = math.ceil(length * min(np.clip(1.1 * shortfall, *settings.GROWTH), 1 + left))
         else:

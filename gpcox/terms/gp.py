@@ -9,6 +9,7 @@ import numpy as np
 import numpyro.distributions as dist
 
 from gpcox.backend.maps import Weighted
+from gpcox.data.covariates import PerBin
 from gpcox.kernels import Kernel, Matern32
 from gpcox.kernels.resolve import named, resolve
 from gpcox.observation.binning import Averaged
@@ -89,6 +90,15 @@ class Field(Reader):
     def sampler(self, support: Support) -> Any:
         if support.chosen is None:
             return super().sampler(support)
+        own = self.covariate.bins if isinstance(self.covariate, PerBin) else None
+        if (
+            own
+            and support.bins
+            and self.label not in support.given
+            and own.cuts is support.bins.cuts
+        ):
+            # A bin has one coefficient, its mean over the whole bin, wherever a window cuts it.
+            support = Support.of_bins(support.canvas, support.source, own)
         field = self._anywhere(support)
         if self.covariate is None:
             return field, False
