@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import mmap
 import os
 import zlib
 from pathlib import Path
@@ -19,6 +20,7 @@ from gpcox.posterior import export
 from gpcox.posterior.posterior import Posterior
 
 FORMAT = 2
+_SEAL = b"gpcox CRC-32"
 _PLAIN = "grid parameters free prior_parameters covariance method seed chains sample_stats history"
 _DATES = {"units": "microseconds since 1970-01-01", "calendar": "proleptic_gregorian"}
 
@@ -92,7 +94,20 @@ def save(fit: Posterior, path: str | os.PathLike[str]) -> None:
     with h5py.File(memory, "r+") as file:
         names = [f"{group}/{name}" for group, data in groups.items() for name in data.variables]
         file["gpcox"].attrs["checksums"] = json.dumps(_checksums(file, names))
+    seal = _SEAL + zlib.crc32(memory.getbuffer()).to_bytes(4)
+    memory.seek(0, io.SEEK_END)
+    memory.write(seal)
     atomic.write(path, memory.getbuffer())
+
+
+def _check_seal(path: Path) -> None:
+    """Damage can crash HDF5, so it must be found first. A file that HDF5 rewrote has no seal."""
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as whole:
+        end = max(len(whole) - len(_SEAL) - 4, 1)
+        sealed = end.to_bytes(8, "little") in whole[:64]  # HDF5's header says where its data end
+        with memoryview(whole) as view:
+            if sealed and whole[end:] != _SEAL + zlib.crc32(view[:end]).to_bytes(4):
+                raise ValueError("its checksum is wrong")
 
 
 def _fields(description: dict[str, Any], arrays: Any) -> dict[str, Any]:
@@ -141,6 +156,7 @@ def load(path: str | os.PathLike[str]) -> Posterior:
     if not Path(path).is_file():
         raise FileNotFoundError(f"There is no file {path}.")
     try:
+        _check_seal(Path(path))
         with h5py.File(path, "r") as file:
             fields = _read(file)
     except schema.Unwritable as error:

@@ -32,7 +32,7 @@ def correlation(data: Counts) -> tuple[float, list[float]] | None:
         lags = np.unique(np.geomspace(1, max(len(values) // 2, 1), 30).round().astype(int))
         products = (np.vdot(values[lag:], values[:-lag]) / seen.sum() for lag in lags)
         first = next(products)
-        if first < 3 * total / math.sqrt(seen.sum()):
+        if first < max(3 * total / math.sqrt(seen.sum()), 1e-12):  # chance, or rounding
             return None
         lag = next((lag for lag, value in zip(lags[1:], products) if value < first / 2), lags[-1])
         signal = max(signal, first)
