@@ -23,6 +23,9 @@ if TYPE_CHECKING:
     from gpcox.terms.base import Term
     from gpcox.terms.factor import Factor, RegionEffect
     from gpcox.terms.gp import GP, Varying
+    from gpcox.observation.noise import Noise, Outliers
+    from gpcox.terms.holidays import Holidays
+    from gpcox.terms.season import Season
     from gpcox.terms.slope import Slope
     from gpcox.terms.smooth import Smooth
     from gpcox.terms.step import Step
@@ -41,6 +44,10 @@ __all__ = [
     "Factor",
     "Likelihood",
     "Observer",
+    "Noise",
+    "Outliers",
+    "Holidays",
+    "Season",
     "Posterior",
     "RegionEffect",
     "Several",
@@ -80,6 +87,9 @@ _HOMES = {
     "terms.base": ("Term",),
     "terms.factor": ("Factor", "RegionEffect"),
     "terms.gp": ("GP", "Varying"),
+    "observation.noise": ("Noise", "Outliers"),
+    "terms.holidays": ("Holidays",),
+    "terms.season": ("Season",),
     "terms.slope": ("Slope",),
     "terms.smooth": ("Smooth",),
     "terms.step": ("Step",),

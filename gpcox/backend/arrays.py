@@ -31,6 +31,11 @@ def fft(x: Array) -> Any:
     return scipy.fft if namespace(x) is np else jnp.fft
 
 
+def doubled(x: Array) -> Array:
+    """A NumPy array in double precision. JAX keeps to the precision that it was compiled for."""
+    return x.astype(float, copy=False) if type(x) is np.ndarray else x
+
+
 def while_loop(unfinished: Callable[[R], Array], step: Callable[[R], R], state: R) -> R:
     if namespace(state) is not np:
         return jax.lax.while_loop(unfinished, step, state)

@@ -177,3 +177,10 @@ class Window:
             for edges, shape in zip((bins, cells), shapes)
         ]
         return sparse.csr_array((measure[pieces], index), shape=np.prod(shapes, axis=1))
+
+
+def pooled(values: np.ndarray, factors: Sequence[int]) -> np.ndarray:
+    """Sums of so many neighbouring bins along each axis."""
+    for axis, factor in enumerate(factors):
+        values = np.add.reduceat(values, np.arange(0, values.shape[axis], factor), axis)
+    return values

@@ -17,12 +17,13 @@ import numpy as np
 import numpyro.distributions as dist
 
 from gpcox import kernels
+from gpcox.backend import maps
 from gpcox.data import axes, counts, covariates, events, grid, surfaces, windows
 from gpcox.kernels import algebra
 from gpcox.model.specification import Options
-from gpcox.observation import background, delay, detection, likelihoods, observers, source
+from gpcox.observation import background, delay, detection, likelihoods, noise, observers, source
 from gpcox.posterior.diagnostics import Diagnostics
-from gpcox.terms import base, bases, factor, gp, rings, slope, smooth, step, torus, trends
+from gpcox.terms import base, bases, factor, gp, holidays, rings, season, slope, smooth, step, torus, trends
 
 _BLOCK = "component=name only basis"
 _READER = f"{_BLOCK} covariate_name=label covariate"
@@ -54,6 +55,8 @@ KINDS: dict[str, tuple[type, str]] = {
     "curve": (smooth.Curve, f"{_READER} quantiles"),
     "change": (step.Change, f"{_BLOCK} time"),
     "field": (gp.Field, f"{_READER} centre"),
+    "season": (season.Repeating, f"{_READER} centre period"),
+    "days": (holidays.Days, f"{_BLOCK} dates"),
     "unknown": (base.Unknown, _BLOCK),
     "numbers": (bases.Scalars, "copies names"),
     "normals": (bases.Independent, "copies count"),
@@ -63,6 +66,8 @@ KINDS: dict[str, tuple[type, str]] = {
     "tiled_axis": (rings.Tiled, f"{_RING} runs"),
     "line": (trends.Line, _TREND),
     "walk": (trends.Walk, _TREND),
+    "harmonics": (season.Harmonics, "copies period phase start span to_cells axis axes=ndim sizes"),
+    "sparse": (maps.Sparse, "rows columns entries shape size"),
     "verdict": (Diagnostics, "converged problems notes prior_only facts"),
     "Background": (background.Background, "rate counts ratio effort level"),
     "Delay": (delay.Delay, "complete age triangle"),
@@ -73,7 +78,7 @@ _PUBLIC: list[Any] = [
     *(getattr(kernels, name) for name in kernels.__all__),
     *(algebra.Number, algebra.Sum, algebra.Product, algebra.Power, algebra.Expm1),
     *(slope.Slope, factor.Factor, factor.RegionEffect, smooth.Smooth, step.Step, gp.GP, gp.Varying),
-    *(*likelihoods.NAMED.values(), Options),
+    *(*noise.NAMED.values(), season.Season, holidays.Holidays, Options),
 ]
 KINDS |= {c.__name__: (c, " ".join(f.name for f in dataclasses.fields(c))) for c in _PUBLIC}
 _NAMES = {cls: kind for kind, (cls, _) in KINDS.items()}

@@ -72,7 +72,7 @@ def afresh(tuning: Tuning) -> Tuning:
 
 def stricter(tuning: Tuning, acceptance: float) -> Tuning:
     """A chain that sticks or diverges in the neck of a funnel needs shorter steps."""
-    target = min(1 - (1 - max(tuning.target, acceptance)) / 3, settings.ACCEPTANCE["most"])
+    target = min(1 - (1 - max(tuning.target, acceptance)) / 3, settings.MOST_ACCEPTANCE)
     return tuning._replace(target=target, step=tuning.step / math.sqrt(3))
 
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from gpcox.backend import devices
@@ -13,9 +14,19 @@ from gpcox.backend.arrays import Array
 from gpcox.inference import adaptation, settings, shear
 from gpcox.inference.adaptation import Tuning
 from gpcox.inference.gaussian import Gaussian
+from gpcox.inference.problem import Report
 from gpcox.inference.table import Table
 from gpcox.inference.transitions import Info, State, Target, excess_of, hamiltonian, no_u_turn
 from gpcox.inference.whitening import Point, Whitening
+
+
+def _starts(solved: Array, count: int, fit: Gaussian, whitening: Whitening, rng: Any) -> Array:
+    """MGVI's residuals. White noise serves as well where the coordinates whiten them all."""
+    if len(solved) == count:
+        return solved
+    if fit.solver.preconditioner.packets is None and solved.var(axis=0).mean() < settings.WHITE:
+        return rng.standard_normal((count, solved.shape[1]))
+    return np.vstack([solved, whitening.whiten(fit.residuals(rng, count - len(solved)).x)])
 
 
 class Chains:
@@ -27,26 +38,29 @@ class Chains:
         self.cost, arithmetic = fit.solver.cost + settings.OVERHEAD, fit.solver.arithmetic
         informed = np.flatnonzero(fit.centre.weights > 0)
         bins = rng.choice(informed if len(informed) else [0], settings.WATCHED_BINS)
-        u, residuals = rng.standard_normal((count, len(t))), fit.residuals(rng, count).x
-        u *= np.minimum(1, settings.FIRST_REACH / (fit.marginal.reach + 1e-9))
+        u = rng.standard_normal((count, len(t)))
+        residuals = fit.residuals(rng, min(count, settings.SOLVED_STARTS)).x
+        if nuts:  # a few chains cannot afford to lose one to a wild start
+            u *= np.minimum(1, settings.FIRST_REACH / (fit.marginal.reach + 1e-9))
         if not nuts and shear.helps(fit, residuals):
             coordinates: Any = shear.Shear.of(fit, rng)
-            table, z = None, rng.standard_normal(residuals.shape)
+            table, z = None, rng.standard_normal((count, residuals.shape[1]))
             self.cost, arithmetic = self.cost + coordinates.cost, arithmetic._replace(single=False)
         else:
             coordinates, table = Whitening.of(fit), None if nuts else Table.of(fit)
-            z = coordinates.whiten(residuals)
-        if not nuts:
-            u, z = (q[np.arange(count) * settings.SUPERCHAINS // count] for q in (u, z))
+            z = _starts(coordinates.whiten(residuals), count, fit, coordinates, rng)
         self.target = Target(problem, coordinates, table, bins.astype(np.int32), fit.held)
-        self._place(arithmetic._replace(compiled=arithmetic.compiled or table is None))
+        self._portable = fit.centre.tolerates_float32(host=False)
+        self._place(arithmetic._replace(single=arithmetic.single or (fit.solver.rounded and table is not None)), table is None)
         spectra = tuple(np.zeros((count, *np.shape(s))) for s in problem.spectra(t))
         held = np.tile(() if fit.held is None else fit.held.values, (count, 1))
         rates = np.zeros((count, len(bins)))
         self.state = State((u, z), None, (u, z), Point(u, z, spectra), rates, held)
         self._restart(u, z)
 
-    def _place(self, arithmetic: devices.Arithmetic) -> None:
+    def _place(self, arithmetic: devices.Arithmetic, compiled: bool) -> None:
+        if compiled:
+            arithmetic = devices.Arithmetic(arithmetic.single and self._portable, True)
         self.arithmetic, self._placed = arithmetic, arithmetic.put(self.target)
 
     def _restart(self, u: Array, z: Array) -> None:
@@ -67,15 +81,16 @@ class Chains:
         self.gradients += int(info.n_steps.sum())
         return info
 
-    def step(self, tuning: Tuning, most: int) -> tuple[Info, Array]:
+    def step(self, tuning: Tuning, most: int, shares: Array = 1.0) -> tuple[Info, Array]:
         """Move every chain. Return the report, and (chains, quantities) of what is watched."""
         jitter, steps = self.rng.uniform(*settings.JITTER, self.count), tuning.length / tuning.step
         steps, traits = min(math.ceil(steps), most), self.target.problem.traits
-        work = (self.gradients + settings.STEPS_AHEAD * steps * self.count) * traits.width
-        if work > settings.COMPILE_ABOVE and not self.arithmetic.compiled:
-            self._place(self.arithmetic._replace(compiled=True))
+        work = (self.gradients + settings.ROUNDS_AHEAD * steps * self.count) * traits.width
+        quicker = self._portable or not self.arithmetic.single  # or else it would lose as much
+        if work > settings.COMPILE_ABOVE and quicker and not self.arithmetic.compiled:
+            self._place(self.arithmetic, True)
         size = tuning.step if self.nuts else min(tuning.step, tuning.length / steps)
-        info = self._transition(size * jitter, most.bit_length() - 1 if self.nuts else steps)
+        info = self._transition(size * jitter * shares, most.bit_length() - 1 if self.nuts else steps)
         if self.target.held is not None:
             self._leap()
         (t, latents, _), rates = self.point, devices.get(self.state.watched)
@@ -113,12 +128,12 @@ class Chains:
         (_, old, table, *_), (u, z) = self.target, devices.get(self.state.position)
         if table is not None:  # parameters that interact cause rejections that no step size cures
             host = self.arithmetic._replace(compiled=False)
-            problem, own = self.target.at(devices.get(self.state.held))
-            error = Whitening.table_error(*host.put((own, problem, u, z, table)))
+            problem, own = self.target.at(devices.get(self.state.held)[:32])
+            error = Whitening.table_error(*host.put((own, problem, u[:32], z[:32], table)))
             rejections = np.fmin(abs(error - np.median(error)), 0.5).mean()
-            if rejections > settings.TABLE_ERROR * (1 - tuning.target):
+            if rejections > settings.TABLE_ERROR:
                 self.target = self.target._replace(table=None)
-                self._place(self.arithmetic._replace(compiled=True))
+                self._place(self.arithmetic, True)
                 tuning = adaptation.afresh(tuning)
         new = {"centre": tuning.centre, "spread": tuning.spread}
         self.target = self.target._replace(coordinates=old._replace(**new))
@@ -128,18 +143,56 @@ class Chains:
         self._restart(np.linalg.solve(tuning.spread, (t - tuning.centre).T).T, z)
         return tuning
 
-    def rescue(self, stuck: Array) -> None:
-        """Draw in any chain that began where the Gaussian is badly wrong."""
+    def rescue(self, stuck: Array) -> bool:
+        """Restart from others any chains that began where the Gaussian is badly wrong."""
         lost = stuck | ~np.isfinite(devices.get(self.state.excess))
         if lost.any():
-            # A chain copies only from its own set, so that the sets stay independent.
-            sets = np.arange(self.count) * settings.SUPERCHAINS // self.count
-            healthy = (sets == sets[:, None]) & ~lost
-            source = np.where(lost & healthy.any(axis=1), healthy.argmax(axis=1), range(self.count))
-            factor = np.where(healthy.any(axis=1), 1.0, 0.5)[:, None]
-            self._restart(*(factor * q[source] for q in devices.get(self.state.position)))
+            healthy = np.flatnonzero(~lost | lost.all())
+            source = np.where(lost, self.rng.choice(healthy, self.count), range(self.count))
+            self.state = jax.tree.map(lambda a: a[source], devices.get(self.state))
+        if lost.all():
+            self._restart(*(q / 2 for q in self.state.position))
+        return bool(lost.all())
 
     @property
     def spent(self) -> float:
         """The share of the budget."""
         return self.gradients * self.cost / settings.BUDGET
+
+
+class Run(NamedTuple):
+    """Steps under one tuning. All are traced, and the latents of every `thin`-th are kept."""
+
+    room: int  # the steps whose latents are kept, at least
+    dtype: Any
+    traces: tuple[Array, ...] = ()
+    infos: tuple[Info, ...] = ()
+    points: tuple[Point, ...] = ()
+    thin: int = 1
+
+    def emptied(self) -> Run:
+        return Run(self.room, self.dtype)
+
+    def extended(self, chains: Chains, tuning: Tuning, most: int, length: int, report: Report) -> Run:
+        run = self
+        while len(run.traces) < length:
+            info, trace = chains.step(tuning, most)
+            run = run._replace(traces=(*run.traces, trace), infos=(*run.infos, info))
+            if not len(run.traces) % run.thin:
+                t, *fields = chains.point
+                fields = jax.tree.map(lambda a: a.astype(self.dtype), fields)
+                run = run._replace(points=(*run.points, Point(t, *fields)))
+            if len(run.points) >= 2 * run.room:
+                run = run._replace(points=run.points[1::2], thin=2 * run.thin)
+            report(f"exact step {len(run.traces)} of {length}")
+        return run
+
+    def stacked(self, count: int) -> tuple[Array, Info]:
+        """The first `count` chains' traces and reports, with the steps on the second axis."""
+        infos = Info(*(np.column_stack(column)[:count] for column in zip(*self.infos)))
+        return np.stack(self.traces, axis=1)[:count], infos
+
+    def picked(self, picks: np.ndarray) -> Point:
+        """Some of the kept points, which are numbered chain after chain."""
+        places = list(zip(*np.divmod(picks, len(self.points))))
+        return jax.tree.map(lambda *s: np.stack([s[i][chain] for chain, i in places]), *self.points)

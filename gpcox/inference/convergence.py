@@ -1,7 +1,7 @@
 """Do the chains agree, and how many independent draws are theirs worth?
 
 Traces have shape (chains, steps, quantities). Ranks, folding and the tails' effective sample size
-follow Vehtari and others (2021). Many short chains get the nested R-hat of Margossian and others.
+follow Vehtari and others (2021). Many short chains are judged by their drift, and not by R-hat.
 """
 
 import math
@@ -19,18 +19,48 @@ def _scores(trace: np.ndarray) -> np.ndarray:
     return ndtri((ranks.T + 0.5) / flat.shape[1]).reshape(trace.shape)
 
 
-def _nested(trace: np.ndarray) -> np.ndarray:
-    """The spread between sets of chains that shared a start, or between early and late steps."""
-    _, steps, size = trace.shape
-    sets = trace.reshape(settings.SUPERCHAINS, -1, size)
-    halves = trace[:, : steps // 2 * 2].swapaxes(0, 1).reshape(2, -1, size)
-    ratios = [s.mean(1).var(0, ddof=1) / s.var(1, ddof=1).mean(0) for s in (sets, halves)]
-    return np.sqrt(1 + np.maximum(*ratios))
+def _varying(trace: np.ndarray, named: int) -> np.ndarray:
+    """The normal scores of the quantities, but for rates that are fixed. NaN for any that fail."""
+    fixed = (np.ptp(trace, axis=(0, 1)) == 0) & (np.arange(trace.shape[-1]) >= named)
+    scores = _scores(trace[..., ~fixed]) if (~fixed).any() else np.zeros((*trace.shape[:2], 0))
+    scores[..., ~np.isfinite(trace[..., ~fixed]).all(axis=(0, 1))] = np.nan
+    return scores
+
+
+def r_hat(trace: np.ndarray, named: int) -> float:
+    """Of long chains."""
+    if not (scores := _varying(trace, named)).size:
+        return 1.0
+    return float(split_gelman_rubin(np.concatenate([scores, _scores(abs(scores))], -1)).max())
+
+
+def drift(trace: np.ndarray, named: int) -> dict[str, float]:
+    """Of many chains: their `memory` of the first step, and the `bias` of the later ones, in sd.
+
+    If a quantity's mean has moved by `d`, and a chain's last value has the correlation `r` with its
+    first, the mean has about `d r / (1 - r)` still to go. The same holds for its distance from
+    the middle, which tells of the width.
+    """
+    scores = _varying(trace, named)
+    scores = np.concatenate([scores, abs(scores), (scores[..., named:] ** 2).mean(-1, keepdims=True)], -1) if scores.shape[-1] > named else scores
+    change, variance = scores[:, -1] - scores[:, 0], scores.var((0, 1))
+    memory = np.clip(1 - change.var(0) / variance / 2, 0, 0.999)
+    noise = settings.CHANCE * change.std(0) / math.sqrt(len(trace))
+    moved = np.maximum(abs(change.mean(0)) - noise, 0)
+    bias = moved * (memory / (1 - memory) + 1 / 3)  # the steps between lie a little further back
+    return {"memory": float(memory.max(initial=0)), "bias": float(bias.max(initial=0))}
+
+
+def settled(facts: dict[str, float]) -> bool:
+    return facts["memory"] <= settings.MEMORY and facts["bias"] <= settings.BIAS
 
 
 def _effective(trace: np.ndarray) -> np.ndarray:
     """A negative estimate means draws so anticorrelated that they beat independent ones."""
-    size, total = effective_sample_size(trace), trace.shape[0] * trace.shape[1]
+    count, total = len(trace), trace.shape[0] * trace.shape[1]
+    if count >= settings.MANY_CHAINS:  # the scatter of their own means tells it directly
+        return np.minimum(count * trace.var((0, 1)) / trace.mean(1).var(0), total)
+    size = effective_sample_size(trace)
     return np.where(size < 0, total, np.minimum(size, total))
 
 
@@ -39,18 +69,14 @@ def strangeness(trace: np.ndarray) -> np.ndarray:
     return ((trace - trace.mean((0, 1))) ** 2 / (trace.var((0, 1)) + 1e-300)).mean(axis=-1)
 
 
-def measure(trace: np.ndarray, named: int, nested: bool) -> dict[str, float]:
+def measure(trace: np.ndarray, named: int) -> dict[str, float]:
     """The worst figures over the quantities, of which the first are `named` and the rest rates."""
     total = trace.shape[0] * trace.shape[1]
     width_error = strangeness(trace[..., named:]).mean(axis=1).std() / math.sqrt(len(trace)) / 2
-    fixed = (np.ptp(trace, axis=(0, 1)) == 0) & (np.arange(trace.shape[-1]) >= named)
-    scores = _scores(trace[..., ~fixed]) if (~fixed).any() else np.zeros((*trace.shape[:2], 0))
-    scores[..., ~np.isfinite(trace[..., ~fixed]).all(axis=(0, 1))] = np.nan
-    both = np.concatenate([scores, _scores(abs(scores))], axis=-1) if scores.size else scores
+    scores = _varying(trace, named)
     bulk = _effective(scores)
     tails = np.concatenate([sign * scores[..., :named] > ndtri(0.95) for sign in (1, -1)], axis=-1)
     return {
-        "r_hat": float((_nested if nested else split_gelman_rubin)(both).max(initial=1)),
         "parameter_ess": float(bulk[:named].min(initial=total)),
         "rate_ess": float(bulk[named:].min(initial=total)),
         "tail_ess": float(_effective(tails * 1.0).min(initial=total)),
@@ -71,7 +97,7 @@ def shortfall(facts: dict[str, float], draws: int) -> float:
     parameter = settings.PARAMETER_DRAWS * draws / facts["parameter_ess"]
     width = (facts["width_error"] / settings.WIDTH_ERROR) ** 2 * draws / 1000
     needs = [
-        (facts["r_hat"] - 1) / (settings.R_HAT - 1),
+        (facts.get("r_hat", 1) - 1) / (settings.R_HAT - 1),
         least / min(facts["parameter_ess"], facts["rate_ess"]),
         settings.TAIL_SHARE * least / facts["tail_ess"],
         min(max(rate, parameter, width), settings.PRECISION_STEPS * draws / facts["steps"]),

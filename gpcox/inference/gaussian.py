@@ -58,6 +58,9 @@ class Centre(NamedTuple):
         gradient, gain = mean - scale * jacobian.transpose(score), jacobian.gain(weights)
         return Centre(*new[:6], energy + mean @ mean / 2, gradient, weights, gain, eta, jacobian)
 
+    def tolerates_float32(self, host: bool) -> bool:
+        return self.problem.tolerates_float32(self.scale**2 * self.gain, self.weights, host)
+
     def descended(self, direction: np.ndarray) -> Centre:
         """After a Newton step, shortened until the objective falls."""
         for length in 0.4 ** np.arange(40):
@@ -117,10 +120,11 @@ class Solver(NamedTuple):
     def at(cls, centre: Centre, double: bool = False) -> Solver:
         problem, scale = centre.problem, centre.scale
         block = factorise(problem, centre.jacobian, scale, centre.weights, centre.gain, centre.far)
-        rounded = not double and problem.tolerates_float32(scale**2 * centre.gain, centre.weights)
+        host = not devices.accelerated()
+        rounded = not double and centre.tolerates_float32(host)
         cost = problem.traits.size + problem.traits.bins + block.root.size // settings.BLOCK_COST
         single = rounded and cost > settings.SINGLE_ABOVE
-        arithmetic = devices.Arithmetic(single, devices.accelerated())
+        arithmetic = devices.Arithmetic(single, not host)
         return cls(centre, block, rounded, cost, arithmetic, arithmetic.put(block))
 
     def stretch(self, centre: Centre) -> np.ndarray:
@@ -191,6 +195,11 @@ class Gaussian(NamedTuple):
         tolerance = (settings.DRAW_TOLERANCE * max(self.informed, 1.0), 0.0)
         rows = [(*noise(self.centre.problem, rng), 0.0, tolerance) for _ in range(count)]
         return Solution(*map(np.stack, zip(*self.solver.solve(self.centre, rows))))
+
+    @property
+    def wide(self) -> bool:
+        """Whether the parameters' tails may need short steps."""
+        return bool(self.marginal.reach.max(initial=0) > settings.WIDE_REACH)
 
     @property
     def narrow(self) -> bool:

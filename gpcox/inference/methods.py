@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import ndtri
 
 from gpcox.backend import cores, devices
-from gpcox.inference import sampling, settings
+from gpcox.inference import population, settings
 from gpcox.inference.gaussian import Gaussian, Solution
 from gpcox.inference.problem import Draws, Report
 from gpcox.inference.whitening import Point, Whitening
@@ -48,14 +48,14 @@ def mgvi(fit: Gaussian, draws: int, rng: np.random.Generator, report: Report, dt
     """MGVI's own draws, each with its own parameters. If they will not do, exact ones."""
     centre, arithmetic, batch = fit.centre, fit.solver.arithmetic, fit.solver.batch
     if not (fit.converged and fit.narrow):
-        return sampling.sample(fit, draws, rng, report, dtype, nuts=False)
+        return population.sample(fit, draws, rng, report, dtype)
     residuals = fit.residuals(
         rng, settings.TEST_PAIRS[centre.problem.traits.width >= settings.LARGE]
     )
     facts = errors(fit, residuals, rng)
     limits = {"field_error": settings.FIELD_ERROR, "parameter_error": settings.PARAMETER_ERROR}
     if not all(facts[key] < limit for key, limit in limits.items()):
-        return sampling.sample(fit, draws, rng, report, dtype, nuts=False)
+        return population.sample(fit, draws, rng, report, dtype)
     whitening, first, unsolved = Whitening.of(fit), 0, 0
     shared = arithmetic.put((centre.problem, whitening))
     fields = (centre.mean, centre.problem.spectra(centre.t))
@@ -80,10 +80,6 @@ def mgvi(fit: Gaussian, draws: int, rng: np.random.Generator, report: Report, dt
     pairs = math.ceil(draws / 2)  # the solves are independent, and a mirror image adds no spread
     facts |= {"rate_ess": pairs, "parameter_ess": draws, "unsolved": unsolved}
     return Draws(*result, facts=facts)
-
-
-def nuts(fit: Gaussian, draws: int, rng: np.random.Generator, report: Report, dtype: Any) -> Draws:
-    return sampling.sample(fit, draws, rng, report, dtype, nuts=True)
 
 
 def mode(fit: Gaussian, draws: int, rng: np.random.Generator, report: Report, dtype: Any) -> Draws:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpcox.backend import devices
-from gpcox.backend.arrays import Array, namespace
+from gpcox.backend.arrays import Array
 from gpcox.inference import gaussian, settings
 from gpcox.inference.gaussian import Centre, Gaussian, Marginal, Solver
 from gpcox.inference.problem import Problem, Report
@@ -107,15 +107,6 @@ def _arrived(fit: Gaussian, double: bool) -> Gaussian:
     return fit._replace(centre=centre, solver=Solver.at(centre, double))
 
 
-def noise_gradient(problem: Problem, eta: Array, t: Array) -> Array:
-    """The energy's gradient in `t`, with `eta` held."""
-    gradient = namespace(t).zeros_like(t)
-    for unit in np.eye(t.shape[-1], dtype=t.dtype)[list(problem.traits.noise_parameters)]:
-        above, below = (problem.energy(eta, t + sign * DIFFERENCE * unit) for sign in (1, -1))
-        gradient += (above - below)[..., None] / (2 * DIFFERENCE) * unit
-    return gradient
-
-
 class _Pulls(NamedTuple):
     """How each parameter acts: on the log amplitudes, and on the bins' log information."""
 
@@ -170,7 +161,7 @@ def _updated(
     information = 1 + old.scale**2 * fit.solver.preconditioner.gain
     foreseen = (2 * pulls.latent + np.outer(leverage, centre.mean)) / information
     response = np.sqrt(information) * (2 * moved - foreseen - growth[:, None] * lift)
-    own = gaussian.average(lambda *a: noise_gradient(problem, *a), centre.eta, variance, centre.t)
+    own = gaussian.average(lambda *a: problem.gradients(*a)[1], centre.eta, variance, centre.t)
     # The sum of slopes times (variance - 1), by the steadier of two unbiased estimates. One
     # corrects the preconditioner's variances. The other corrects the prior's, as suits a weak term.
     known = fit.solver.preconditioner.own_diagonal() * fit.solver.stretch(old) ** 2 - 1

@@ -65,10 +65,13 @@ class Problem(Protocol):
     def score(self, eta: Array, t: Array) -> Array:
         """The log likelihood's gradient in `eta`."""
 
+    def gradients(self, eta: Array, t: Array) -> tuple[Array, Array]:
+        """The score, and the energy's gradient in `t`."""
+
     def fisher(self, eta: Array, t: Array) -> Array: ...
 
-    def tolerates_float32(self, information: np.ndarray, weights: np.ndarray) -> bool:
-        """Whether rounding to single precision would be lost in the posterior's own spread."""
+    def tolerates_float32(self, information: np.ndarray, weights: np.ndarray, host: bool) -> bool:
+        """Whether single precision would be lost in the posterior's spread: on the `host`, or off."""
 
 
 @dataclasses.dataclass(frozen=True)

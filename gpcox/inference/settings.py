@@ -48,21 +48,32 @@ PARAMETER_ERROR = 2.0  # their change as the parameters move an sd, over what no
 # Exact steps. The cost of a gradient is counted in latents and bins.
 OVERHEAD = 600  # the cost of calling NumPy, per chain
 BUDGET = 4e9  # about a minute on two cores
-COMPILE_ABOVE = 1.5e8  # compiled chains are twice as quick, which repays compiling from here
-CHAINS = ((4000, 32), (50_000, 16), (float("inf"), 8))  # (latents under, chains) fill the cores
+COMPILE_ABOVE = 4e8  # compiled chains are twice as quick, which repays compiling from here
 LEAST_STEPS = 16  # in a chain, for its autocorrelation to show
 LONGEST_RUN = 2048  # steps; past this, more of them are no cure
 STEPS_AHEAD = 60  # that a fit is expected to take, when planning its budget
-SUPERCHAINS = 4  # sets of chains that share a start, for the nested R-hat
 WATCHED_BINS = 48  # their rates stand for all
 KEPT_VALUES = 2e7  # beyond this many latents in all, kept draws are thinned
 DIVERGENT = 1000.0  # the error in the energy, in nats, at which Stan too calls a step divergent
 WIDE_REACH = 0.25  # a posterior this wide in log amplitude has tails that need short steps
-HEAVY_TAILS = 0.5  # if log rates also have this variance, a short run would miss their tails
 TABLE_REACH = 6.0  # sd of each parameter that the table of amplitudes spans
 TABLE_VALUES = 5e6  # and its size, at most
-TABLE_ERROR = 0.8  # the share of the allowed rejections that the table may cause
+TABLE_ERROR = 0.15  # the share of the steps that its errors may cause to be rejected
 TRUSTED_SPAN = 4.0  # sd of a parameter over which the mean's linear response to it is used
+
+# The population of short chains.
+POPULATION_VALUES, LEAST_CHAINS = 12_000_000, 8  # its size is limited by memory, down to this
+MANY_CHAINS = 64  # from here, their means give the effective sample size to a sixth
+SOLVED_STARTS = 16  # MGVI residuals, which show whether white noise would do for the other starts
+WHITE = 1.1  # it does if their whitened variance is under this
+SETTLING, SETTLING_STEPS = (2, 8), 2  # trajectories that find the step size, and their length
+STEADY = 0.8  # they end when it shrinks by no more than this
+BACK_OFF = 4.0  # a chain that has not yet moved tries steps this many times shorter
+LEAST_ROUND = 3  # trajectories, between two looks at the drift
+ROUNDS_AHEAD = 6  # that a fit is expected to take, when planning its budget
+CHANCE = 2.0  # standard errors of a drift that may be chance
+MEMORY = 0.7  # the correlation of a round's end with its start, over which a drift could hide
+BIAS = 0.2  # sd of any quantity that the drift may have still to go
 
 # Adaptation.
 FIRST_STEP, LONGEST_STEP = 0.4, 1.0  # radians of a standard normal's rotation
@@ -70,7 +81,8 @@ FIRST_REACH = 0.4  # the change in log amplitude at which chains start, at most
 FIRST_LENGTH = 2.0  # of a trajectory; a little over a quarter turn gives independent draws
 MOST_STEPS = 1024  # in a trajectory, as in Stan
 JITTER = (0.5, 1.2)  # varied steps break resonances, and let a chain out of a tight corner
-ACCEPTANCE = {"usual": 0.75, "nuts": 0.85, "wide": 0.88, "wide and small": 0.95, "most": 0.99}
+ACCEPTANCE = (0.8, 0.9)  # for a narrow posterior, and a wide one
+NUTS_ACCEPTANCE, MOST_ACCEPTANCE = (0.85, 0.93), 0.99
 GAINS = (0.8, 0.35)  # of the step size's updates: in the first window, and later
 COLLAPSE = (0.2, 1.5)  # under this acceptance, the gain is this
 STEP_CHANGE = (-1.0, 0.4)  # bounds on one update of the log step size
@@ -83,8 +95,7 @@ MOST_LENGTHENING = 2.0  # in one window
 SHORT_OF_TARGET = 0.25  # the acceptance may end the warm-up this far under its target
 SETTLED = 0.3  # sd by which the means may still move between windows, beyond their noise
 STUCK = 4  # rejections in a row after which a chain in warm-up starts afresh
-RETUNE_ABOVE = 3.0  # if a run must be this many times longer, better tuning is cheaper
-RETUNE_ROOM = 4.0  # and the budget must leave room for this many more runs
+RETUNE_ROOM = 4.0  # runs that the budget must leave room for, if one is to be discarded
 WARM_UP_SHARE = 0.25  # of the budget, after which the warm-up ends
 GROWTH = (1.25, 2.0)  # of a run that falls short, at a time
 RETUNES = 4  # times that a run may be discarded for better tuning

@@ -18,7 +18,6 @@ import scipy.linalg
 from gpcox.backend.arrays import Array, namespace, with_columns
 from gpcox.inference import settings
 from gpcox.inference.gaussian import Gaussian
-from gpcox.inference.nested import noise_gradient
 from gpcox.inference.problem import Jacobian, Problem
 from gpcox.inference.table import Table
 
@@ -71,6 +70,7 @@ class Whitening(NamedTuple):
     modes: Array
     root: Array
     freedom: Array  # the share of each whitened mode of the block that answers to the prior
+    baseline: Array  # the energy at the anchor, less which single precision can hold the excess
 
     @classmethod
     def of(cls, fit: Gaussian) -> Whitening:
@@ -84,7 +84,7 @@ class Whitening(NamedTuple):
         freedom = np.clip(1 - seen, 0, 0.99) @ root**2
         spread, root = np.linalg.cholesky(marginal.covariance), sharpness[modes, None] * root
         following = (source, marginal.response, marginal.leverage)
-        return cls(t, spread, t, span, gain, sharpness, *following, modes, root, freedom)
+        return cls(t, spread, t, span, gain, sharpness, *following, modes, root, freedom, fit.centre.energy)
 
     def whiten(self, residuals: np.ndarray) -> np.ndarray:
         """The `z` of residuals drawn at the anchor."""
@@ -155,7 +155,7 @@ class Whitening(NamedTuple):
         _, parts, eta, _ = path
         log_volume = xp.log(parts.width * self.sharpness).sum(-1) + xp.log(parts.room).sum(-1)
         point = Point(t, parts.latents, spectra)
-        return excess_at(problem, u, z, point, eta) - log_volume, point, eta, path
+        return excess_at(problem, u, z, point, eta) - self.baseline - log_volume, point, eta, path
 
     def _back(
         self,
@@ -169,7 +169,8 @@ class Whitening(NamedTuple):
     ) -> tuple[Array, Array]:
         """The chain rule through `_map`. Each `by_x` is the energy's gradient in `x`."""
         (u, z), xi, t = position, parts.latents, self.parameters(position[0])
-        by_own = scale * jacobian.transpose(-problem.score(eta, t))
+        score, by_noise = problem.gradients(eta, t)
+        by_own = scale * jacobian.transpose(-score)
         by_xi = xi + by_own
         by_white = parts.width * by_xi
         by_inner = by_white.take(self.modes, -1) @ self.root
@@ -182,5 +183,5 @@ class Whitening(NamedTuple):
         if problem.traits.noise_parameters:
             by_offset += (by_log_lean + by_root_gain / 2).sum(-1)[..., None] * self.leverage
         by_t = table.pull(t, by_root_gain + by_log_lean + by_own * xi)
-        by_t += by_offset * (1 - parts.bend**2) + t + noise_gradient(problem, eta, t)
+        by_t += by_offset * (1 - parts.bend**2) + t + by_noise
         return by_t @ self.spread - u, with_columns(by_white, self.modes, by_inner * parts.room) - z

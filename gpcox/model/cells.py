@@ -25,6 +25,7 @@ _SHORT = 3000  # events in a short series
 _SEASONAL = (4, 30_000)  # events a cell where there is a season, up to this many cells
 _WATCHED = 40  # events in a watched cell, at most, until there are the least number of those
 _PER_PERIOD = 6.5  # cells, for a bin's integral over a season
+_PHASES = (18, 6)  # cells, at least, across a Season of events: in time, and on a map
 _HIDDEN = (0.003, 0.015)  # of a covariate's variance may hide within cells: without a GP, and with
 
 
@@ -66,11 +67,16 @@ def first(spec: Specification) -> Cells:
     for source in spec.sources:
         if source.events is not None:
             cells = _for_events(spec, source, cells)
-    for leaf in (leaf for summand in spec.summands for leaf in summand.kernel.leaves()):
-        periods = [p if isinstance(p, float) else math.inf for p in map(leaf.far, range(ndim))]
-        while (
-            finer := cells.halved(periods < _PER_PERIOD * np.array(cells.grid.spacing))
-        ) is not cells:
+    leaves = [leaf for summand in spec.summands for leaf in summand.kernel.leaves()]
+    widest = [
+        [p / _PER_PERIOD if isinstance(p, float) else math.inf for p in map(leaf.far, range(ndim))]
+        for leaf in leaves
+    ]
+    if any(source.pointwise for source in spec.sources):  # counts see a Season bin by bin
+        timely = np.arange(ndim) == spec.data.frame.time
+        widest += [np.where(timely, p / _PHASES[ndim > 1], math.inf) for p in spec.periods]
+    for widths in widest:
+        while (finer := cells.halved(widths < np.array(cells.grid.spacing))) is not cells:
             cells = finer
     for block in spec.blocks:
         for name, covariate in block.covariates.items():
@@ -142,7 +148,7 @@ def crowding(spec: Specification, grid: Grid) -> float:
 def _for_events(spec: Specification, source: Source, cells: Cells) -> Cells:
     events, ndim = int(np.nansum(source.data.counts)), len(cells.grain)
     least = _FOR_EVENTS[ndim > 1 or events > _SHORT]
-    if ndim == 1 and any(summand.seasonal for summand in spec.summands):
+    if ndim == 1 and (spec.periods or any(summand.seasonal for summand in spec.summands)):
         least = max(least, min(events // _SEASONAL[0], _SEASONAL[1]))
     grain = math.ceil((least * cells.rows / cells.size) ** (1 / ndim) - 0.2) or 1
     cells = cells._replace(grain=tuple(g * grain for g in cells.grain))

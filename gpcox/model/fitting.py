@@ -12,7 +12,7 @@ import numpy as np
 from tqdm import tqdm
 
 from gpcox.backend import cores
-from gpcox.inference import convergence, methods
+from gpcox.inference import convergence, methods, nuts
 from gpcox.inference.problem import Draws
 from gpcox.kernels.algebra import FLAT, Sum
 from gpcox.model import cells, timing, view
@@ -29,7 +29,7 @@ from gpcox.terms.bases import Scalars
 from gpcox.terms.gp import Field
 from gpcox.terms.summands import along
 
-METHODS = {"mgvi": methods.mgvi, "joint-mgvi": None, "map": methods.mode, "nuts": methods.nuts}
+METHODS = {"mgvi": methods.mgvi, "joint-mgvi": None, "map": methods.mode, "nuts": nuts.sample}
 MAX_DRAWS, MAX_VALUES = 100_000, 500_000_000  # the second is draws times cells
 _USUAL_VALUES = 6e7  # the default draws fall from 1,000 to 100 to keep under this
 _PRIOR_ONLY = 0.8  # a posterior sd over this share of the prior's means that the data say little
@@ -177,6 +177,7 @@ def _package(attempt: Attempt, method: str, seed: int, draws: Draws) -> Posterio
         free=tuple(sds),
         prior_parameters=_parameters(layout, prior_t, prior_parts),
         covariance=_covariance(spec, prior_t[:200], _thin(draws.t)),
+        found=spec.found,
         method=method,
         seed=int(seed),
         chains=draws.chains,

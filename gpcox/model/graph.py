@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
-from gpcox.backend.arrays import Array, Module, namespace, static
+from gpcox.backend.arrays import Array, Module, doubled, namespace, static
 from gpcox.backend.maps import join
 from gpcox.inference.problem import Traits
 from gpcox.observation.binning import Direct
-from gpcox.observation.likelihoods import Measurement, Poisson
+from gpcox.observation.likelihoods import Measurement, NegativeBinomial, Poisson
 from gpcox.observation.predictor import Predictor, Tangent
 from gpcox.priors.parameters import bind, slots
 from gpcox.priors.prior import Prior
@@ -25,6 +27,7 @@ _WATCHED_LEVELS = 32  # of a factor, whose convergence stands for all
 # Single precision rounds a spectrum to 2e-7 of its peak, and a log rate to about 1e-6.
 _ROUNDING, _ROUNDING_SHARE = 2e-7, 0.02  # that noise may add this share to a posterior variance
 _SHARPEST = (1e5, 1e4)  # the most information about a mode, and about a bin, that hides it
+_HOST = 30  # times the first is allowed where the spectra are exact
 
 
 def _pieces(x: Array, ends: Sequence[int]) -> list[Array]:
@@ -83,11 +86,13 @@ class Model(Module):
         return [prior.value(t[..., i]) for i, prior in enumerate(self.priors)]
 
     def spectra(self, t: Array) -> tuple[Array, ...]:
-        xp, values, spectra = namespace(t), self.values(t), []
-        for basis, kernel in zip(self.bases, self.kernels):
-            spectrum = xp.asarray(basis.spectrum(kernel, values), t.dtype)
-            fixed = () if slots(kernel) else t.shape[:-1]
-            spectra.append(xp.broadcast_to(spectrum, fixed + spectrum.shape))
+        xp, spectra = namespace(t), []
+        with jax.enable_x64(True) if xp is np else contextlib.nullcontext():
+            values = self.values(doubled(t))
+            for basis, kernel in zip(self.bases, self.kernels):
+                spectrum = xp.asarray(basis.spectrum(kernel, values), t.dtype)
+                fixed = () if slots(kernel) else t.shape[:-1]
+                spectra.append(xp.broadcast_to(spectrum, fixed + spectrum.shape))
         return tuple(spectra)
 
     def amplitude(self, t: Array, spectra: tuple[Array, ...]) -> Array:
@@ -127,7 +132,7 @@ class Model(Module):
 
     def _each(self, method: str, eta: Array, t: Array) -> Array:
         noisy = self.traits.noise_parameters
-        values = [value[..., None] for value in self.values(t)] if noisy else []
+        values = [value[..., None] for value in self.values(doubled(t))] if noisy else []
         parts = []
         for m, own in self.measured(eta):
             likelihood = bind(m.likelihood, values) if noisy else m.likelihood
@@ -140,6 +145,23 @@ class Model(Module):
     def score(self, eta: Array, t: Array) -> Array:
         return self._each("score", eta, t)
 
+    def gradients(self, eta: Array, t: Array) -> tuple[Array, Array]:
+        xp, scores, by_t = namespace(eta, t), [], 0 * t
+        if not self.traits.noise_parameters:
+            return self.score(eta, t), by_t
+        values, units = [v[..., None] for v in self.values(doubled(t))], np.eye(t.shape[-1])
+        for m, own in self.measured(eta):
+            likelihood, own = bind(m.likelihood, values), own * m.observed
+            free = slots(m.likelihood)
+            score, slopes = (
+ likelihood.slopes(m.counts, own) if free else (likelihood.score(m.counts, own), ()))
+            scores.append(score.astype(eta.dtype) * m.observed)
+            for index, slope in zip(slots(m.likelihood, True), slopes):
+                if index is not None:
+                    total = xp.vecdot(slope, m.observed) * self.priors[index].slope(t[..., index])
+                    by_t = by_t + (total[..., None] * units[index]).astype(t.dtype)
+        return join(scores), by_t
+
     def fisher(self, eta: Array, t: Array) -> Array:
         return self._each("fisher", eta, t)
 
@@ -150,17 +172,21 @@ class Model(Module):
         pairs = zip(firsts, self.predictors)
         return float(sum(y @ (np.log(np.maximum(y, 1)) - p.log_effort) for y, p in pairs))
 
-    def tolerates_float32(self, information: np.ndarray, weights: np.ndarray) -> bool:
-        # Rounding gives a spectrum's weakest modes a floor. That noise must be small beside the
-        # posterior variance even where events are densest.
+    def tolerates_float32(self, information: np.ndarray, weights: np.ndarray, host: bool) -> bool:
         pairs = zip(self.bases, self.split(information))
         modes = np.concatenate([[0.0], *(x for b, x in pairs if not isinstance(b, Scalars))])
+        kinds = [m.likelihood for m in self.measurements]
+        if modes.max() > _SHARPEST[0] * (_HOST if host else 1) or weights.max() > _SHARPEST[1]:
+            return False
+        if host:  # NumPy still does the spectra in double, and all that a dispersion touches
+            noisy = [isinstance(f, NegativeBinomial) and bool(slots(f.dispersion)) for f in kinds]
+            return all(free or type(f) is Poisson for f, free in zip(kinds, noisy))
+        # Rounding gives a spectrum's weakest modes a floor. That noise must be small beside the
+        # posterior variance even where events are densest.
         contrast = weights.max() / (weights.mean() + 1e-300)
         noise = np.maximum(_ROUNDING * modes.max() - modes, 0).sum() * contrast
         smooth = noise > _ROUNDING_SHARE * (modes / (1 + modes)).sum()
-        sharp = modes.max() > _SHARPEST[0] or weights.max() > _SHARPEST[1]
-        plain = all(type(m.likelihood) is Poisson for m in self.measurements)  # its energy is small
-        return plain and not (smooth or sharp)
+        return all(type(f) is Poisson for f in kinds) and not smooth  # Poisson's energy is small
 
 
 class Jacobian(Module):

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from gpcox.data.counts import Counts
+from gpcox.data.windows import pooled
 
 _ALIKE, _SCATTERED = 3.0, 6.0  # standard errors; the second statistic has a long tail
 
@@ -71,6 +72,4 @@ def ripple(data: Counts, residuals: np.ndarray, weights: np.ndarray) -> dict[int
 
 def _halve(values: np.ndarray) -> np.ndarray:
     """Sums of neighbouring bins, along each axis that has enough of them."""
-    for axis in np.flatnonzero(np.array(values.shape) >= 16).tolist():
-        values = np.add.reduceat(values, np.arange(0, values.shape[axis], 2), axis)
-    return values
+    return pooled(values, [1 + (size >= 16) for size in values.shape])

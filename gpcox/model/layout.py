@@ -15,6 +15,7 @@ from gpcox.model import cells as cell_choice
 from gpcox.model.cells import Cells
 from gpcox.model.graph import Model
 from gpcox.model.specification import Specification
+from gpcox.observation.likelihoods import NegativeBinomial
 from gpcox.observation.predictor import Predictor, Sum
 from gpcox.observation.support import Support
 from gpcox.priors.parameters import Values
@@ -147,7 +148,8 @@ def wanted_resolution(spec: Specification) -> float:
         seasonal = any(summand.seasonal for summand in spec.summands)
         return min(_EVENTS_RESOLUTION[ndim], _SEASON_RESOLUTION if seasonal else math.inf)
     rich = all(source.data.rough_counts.max() > _RICH for source in spec.sources)
-    return 0.0 if rich else _COUNTS_RESOLUTION[ndim]
+    noisy = all(isinstance(source.likelihood, NegativeBinomial) for source in spec.sources)
+    return 0.0 if rich or noisy else _COUNTS_RESOLUTION[ndim]
 
 
 def _resolution(spec: Specification, cells: Cells, values: Values) -> tuple[float, ...]:

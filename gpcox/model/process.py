@@ -17,7 +17,7 @@ from gpcox.backend.arrays import in_float64
 from gpcox.data.counts import Counts
 from gpcox.data.events import Events
 from gpcox.kernels import Kernel
-from gpcox.model import fitting, starts, view
+from gpcox.model import automatic, fitting, starts, view
 from gpcox.model.layout import Layout
 from gpcox.model.search import Attempt, Search
 from gpcox.model.specification import Options, Specification, specify
@@ -63,7 +63,8 @@ class CoxProcess:
         season: Any = None,
         drift: bool = False,
         group_kernel: Kernel | None = None,
-        likelihood: Any = "poisson",
+        holidays: Any = None,
+        likelihood: Any = None,
         dispersion: Any = None,
         observation: Any = None,
         bins: Any = None,
@@ -77,7 +78,8 @@ class CoxProcess:
     @functools.cached_property
     @in_float64
     def _specification(self) -> Specification:
-        return specify(self._given, self._options)
+        options, found = automatic.choose(self._given, self._options)
+        return dataclasses.replace(specify(self._given, options), found=found)
 
     @functools.cached_property
     @in_float64
@@ -89,6 +91,11 @@ class CoxProcess:
     def data(self) -> Counts:
         """The bins in which results are reported: those of the first data set."""
         return self._specification.data
+
+    @property
+    def found(self) -> str:
+        """What the automatic model found in the data, in words. Empty if a kernel was given."""
+        return self._specification.found
 
     @functools.cached_property
     @in_float64
@@ -170,7 +177,8 @@ class CoxProcess:
     def _description(self) -> Options:
         """The options as a file holds them, with covariates and observers as they were read."""
         spec = self._specification
-        terms: dict[str, Any] = dict(spec.terms)
+        stated = list(getattr(self._options.covariates, "keys", tuple)())
+        terms: dict[str, Any] = {name: spec.terms[name] for name in stated}
         for name, covariate in (pair for block in spec.blocks for pair in block.covariates.items()):
             for key in {"values", "classes"} & getattr(terms.get(name), "__dict__", {}).keys():
                 terms[name] = dataclasses.replace(terms[name], **{key: covariate})

@@ -21,6 +21,7 @@ from gpcox.kernels.resolve import Domain, named, resolve
 from gpcox.observation import likelihoods
 from gpcox.observation.detection import Detection
 from gpcox.observation.likelihoods import Likelihood
+from gpcox.observation.noise import NAMED
 from gpcox.observation.observers import Observer, Several
 from gpcox.observation.source import Source
 from gpcox.priors.parameters import Parameters
@@ -29,6 +30,8 @@ from gpcox.terms import gp, slope, summands
 from gpcox.terms.base import Block, Context, Term, Unknown
 from gpcox.terms.bases import Independent, Scalars
 from gpcox.terms.factor import Factor
+from gpcox.terms.holidays import Holidays
+from gpcox.terms.season import Repeating, Season
 from gpcox.terms.slope import Slope
 from gpcox.terms.step import Step
 
@@ -50,7 +53,8 @@ class Options:
     season: Any = None
     drift: bool = False
     group_kernel: Any = None
-    likelihood: Any = "poisson"
+    holidays: Any = None
+    likelihood: Any = None
     dispersion: Any = None
     observation: Any = None
     bins: Any = None
@@ -66,6 +70,7 @@ class Specification:
     terms: Mapping[str, Term]  # the covariates, each as a term
     grain: tuple[int, ...] | None
     padding: tuple[float, ...] | None
+    found: str = ""  # what the automatic model holds, in words
 
     @property
     def data(self) -> Counts:
@@ -75,31 +80,36 @@ class Specification:
     def summands(self) -> list[summands.Summand]:
         return [block.summand for block in self.blocks if isinstance(block, gp.Field)]
 
+    @property
+    def periods(self) -> list[float]:
+        """Of the `Season`s, which lie along the time axis."""
+        return [block.period for block in self.blocks if isinstance(block, Repeating)]
+
 
 def specify(data: Any, options: Options) -> Specification:
-    inputs = _inputs(data)
-    binned = {name: _binned(own, _own(options.bins, name, inputs)) for name, own in inputs.items()}
+    inputs = inputs_of(data)
+    tallies = {name: binned(d, own(options.bins, name, inputs)) for name, d in inputs.items()}
     if options.bins is not None and not any(isinstance(d, Events) for d in inputs.values()):
         raise ValueError("bins= is for Events. Counts keep the bins that they come in.")
-    first, parameters = next(iter(binned.values())), Parameters()
-    limits = np.array([own.window.bounds for own in binned.values()])
+    first, parameters = next(iter(tallies.values())), Parameters()
+    limits = np.array([counts.window.bounds for counts in tallies.values()])
     bounds = list(zip(limits[..., 0].min(axis=0).tolist(), limits[..., 1].max(axis=0).tolist()))
-    context = Context(binned, parameters, _domain(first.frame, bounds), options.intercept is None)
+    context = Context(tallies, parameters, _domain(first.frame, bounds), options.intercept is None)
     terms = _terms(options, first)
     fields = _fields(
         options, context, any(isinstance(t, Step) and t.unknown for t in terms.values())
     )
-    blocks = _levels(binned, options.intercept)
+    blocks = _levels(tallies, options.intercept)
     for name, term in terms.items():
         blocks += term.blocks(name, context)
     by_bin = any(isinstance(c, covariates.PerBin) for b in blocks for c in b.covariates.values())
     sources = []
-    for number, (name, counts) in enumerate(binned.items()):
+    for number, (name, counts) in enumerate(tallies.items()):
         prefix = f"{name}_" if number else ""
         likelihood = _likelihood(options, name, inputs, counts).resolve(parameters, prefix)
-        observers = _observers(_own(options.observation, name, inputs), counts)
+        observers = _observers(own(options.observation, name, inputs), counts)
         blocks += [b for observer in observers for b in _unknowns(observer, prefix, context)]
-        events = own if isinstance(own := inputs[name], Events) else None
+        events = given if isinstance(given := inputs[name], Events) else None
         plain = type(likelihood) is likelihoods.Poisson and not observers and not by_bin
         pointwise = events is not None and plain
         sources.append(Source(name, prefix, counts, events, pointwise, likelihood, observers))
@@ -111,7 +121,7 @@ def specify(data: Any, options: Options) -> Specification:
     return Specification(tuple(sources), tuple(blocks), parameters, terms, grain, padding)
 
 
-def _inputs(data: Any) -> dict[str, Events | Counts]:
+def inputs_of(data: Any) -> dict[str, Events | Counts]:
     """The data sets by name, all in the coordinates of the first. A lone one is called ""."""
     inputs = dict(data) if isinstance(data, Mapping) and data else {"": data}
     for name, own in inputs.items():
@@ -130,7 +140,7 @@ def _inputs(data: Any) -> dict[str, Events | Counts]:
     return {name: reframe(name, own, first.frame) for name, own in inputs.items()}
 
 
-def _own(option: Any, name: str, inputs: Mapping[str, Any]) -> Any:
+def own(option: Any, name: str, inputs: Mapping[str, Any]) -> Any:
     """A data set's entry of an option, which is one for all or a dict by name."""
     if not isinstance(option, Mapping):
         return option
@@ -139,7 +149,7 @@ def _own(option: Any, name: str, inputs: Mapping[str, Any]) -> Any:
     return option.get(name)
 
 
-def _binned(data: Events | Counts, bins: Any) -> Counts:
+def binned(data: Events | Counts, bins: Any) -> Counts:
     counts = data.bin(bins) if isinstance(data, Events) else data
     if not counts.informative.any():
         raise ValueError("No bin was observed: every count is NaN or has no exposure.")
@@ -175,8 +185,8 @@ def _fields(options: Options, context: Context, searching: bool) -> list[Block]:
     scale = dist.Exponential(1 / _BESIDE_STEP) if searching else None
     default = Matern32(dist.LogNormal(*_SHARED_SCALE) if grouped else scale)
     parts = [] if kernel is False else [default if kernel in (None, True) else kernel]
-    parts += _seasons(options.season, options.drift, context)
     blocks = [block for part in parts for block in gp.fields(part, context)]
+    blocks += _seasons(options.season, options.drift, context)
     if not grouped:
         if options.group_kernel is not None:
             raise ValueError("group_kernel= needs data with groups.")
@@ -187,24 +197,31 @@ def _fields(options: Options, context: Context, searching: bool) -> list[Block]:
     return blocks + gp.fields(own, context, grouped=True)
 
 
-def _seasons(season: Any, drift: bool, context: Context) -> list[Kernel]:
-    periods = [] if season is None else season if isinstance(season, list | tuple) else [season]
-    if not periods:
-        if drift:
-            raise ValueError("drift=True needs a season, as in season='1 year'.")
+def periods(season: Any) -> list[Any]:
+    if season is True:
+        raise ValueError("season= takes a period, such as '1 year'. Leave it out to find any.")
+    if season is None or season is False:
         return []
-    axis, kernels = context.data(None).frame.time_for("A season"), []
-    for number, period in enumerate(periods, 1):
-        name = f"season{number}" if len(periods) > 1 else "season"
-        if isinstance(period, bool):
-            raise ValueError("season= takes a period, such as '1 year', not True or False.")
+    return list(season) if isinstance(season, list | tuple) else [season]
+
+
+def _seasons(season: Any, drift: bool, context: Context) -> list[Block]:
+    given, blocks = periods(season), list[Block]()
+    if drift and not given:
+        raise ValueError("drift=True needs a season, as in season='1 year'.")
+    for number, period in enumerate(given, 1):
+        name = f"season{number}" if len(given) > 1 else "season"
+        if isinstance(period, Season):
+            blocks += period.blocks(name, context)
+            continue
+        axis = context.data(None).frame.time_for("A season")
         kernel: Kernel = Periodic(period=period, dims=(axis,), name=name)
         if drift:
             extent, length = context.domain.extent([axis]), context.domain.length(period, axis)
             prior = dist.LogNormal(np.log(max(extent / 2, _DRIFT[0] * length)), _DRIFT[1])
             kernel *= SquaredExponential(1.0, prior, dims=(axis,), name=f"{name}_drift")
-        kernels.append(kernel)
-    return kernels
+        blocks += gp.fields(kernel, context)
+    return blocks
 
 
 def _together(blocks: list[Block], ndim: int) -> list[Block]:
@@ -214,14 +231,21 @@ def _together(blocks: list[Block], ndim: int) -> list[Block]:
     return [block.replace(summand=aware[block]) if block in aware else block for block in blocks]
 
 
-def _by_name(values: Any) -> dict[str, Any]:
+def by_name(values: Any) -> dict[str, Any]:
     if values is not None and not hasattr(values, "keys"):
         raise TypeError("Give covariates and coefficients by name, as in {'height': values}.")
     return {} if values is None else {name: values[name] for name in values.keys()}  # noqa: SIM118
 
 
 def _terms(options: Options, data: Counts) -> dict[str, Term]:
-    terms, coefficients = _by_name(options.covariates), _by_name(options.coefficients)
+    terms, coefficients = by_name(options.covariates), by_name(options.coefficients)
+    if (days := options.holidays) is not None:
+        # A calendar of the holidays package maps dates to names, and is a list of dates here.
+        by_kind = isinstance(days, Mapping) and all(np.ndim(d) for d in days.values())
+        for name, dates in (days if by_kind else {"holidays": days}).items():
+            if name in terms:
+                raise ValueError(f"{name!r} is both a covariate and a holiday. Rename one.")
+            terms[name] = Holidays(dates)
     if unknown := coefficients.keys() - terms.keys():
         raise ValueError(f"coefficients names {unknown}, but the covariates are {[*terms]}.")
     for name, term in terms.items():
@@ -243,14 +267,14 @@ def _terms(options: Options, data: Counts) -> dict[str, Term]:
 
 
 def _likelihood(options: Options, name: str, inputs: Any, data: Counts) -> Likelihood:
-    given, dispersion = (_own(o, name, inputs) for o in (options.likelihood, options.dispersion))
+    given, dispersion = (own(o, name, inputs) for o in (options.likelihood, options.dispersion))
     if not isinstance(given, Likelihood):
         kind = str(given or "poisson").lower().replace("_", "-").replace(" ", "-")
-        if kind not in likelihoods.NAMED:
+        if kind not in NAMED:
             raise ValueError(
-                f"likelihood={given!r} is unknown. Choose from {', '.join(likelihoods.NAMED)}."
+                f"likelihood={given!r} is unknown. Choose from {', '.join(NAMED)}."
             )
-        given = likelihoods.NAMED[kind]()
+        given = NAMED[kind]()
     if dispersion is not None:
         if not hasattr(given, "dispersion"):
             raise ValueError("dispersion= needs likelihood='negative-binomial'.")

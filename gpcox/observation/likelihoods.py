@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
 import jax
@@ -17,11 +17,16 @@ from gpcox.backend import devices
 from gpcox.backend.arrays import Array, Module, namespace, with_columns
 from gpcox.priors.parameters import Parameters
 
+_DIFFERENCE = 1e-5  # relative step of a finite difference
 _MOST = 1e18  # NumPy simulates no larger count
 
 
+def _special(x: Array) -> Any:
+    return (scipy if namespace(x) is np else jax.scipy).special
+
+
 def _log_gamma(x: Array) -> Array:
-    return (scipy if namespace(x) is np else jax.scipy).special.gammaln(x)
+    return _special(x).gammaln(x)
 
 
 def _logistic(x: Array) -> Array:
@@ -56,6 +61,20 @@ class Likelihood(Module):
     def fisher(self, counts: Array, eta: Array) -> Array:
         """The information about `eta`. It only shapes the steps, so a rough one will do."""
         return abs(_derivatives(self, counts, eta)[2])
+
+    def slopes(self, counts: Array, eta: Array) -> tuple[Array, Iterable[Array]]:
+        """The score, and for each parameter in turn the energy's derivative in it."""
+        leaves, form = jax.tree.flatten(self)
+
+        def slope(i: int) -> Array:
+            step = _DIFFERENCE * abs(leaves[i]) + 1e-10
+            above, below = (
+                form.unflatten([*leaves[:i], leaves[i] + s, *leaves[i + 1 :]]).energy(counts, eta)
+                for s in (step, -step)
+            )
+            return (above - below) / (2 * step)
+
+        return self.score(counts, eta), map(slope, range(len(leaves)))
 
     def moments(self, mean: Array) -> tuple[Array, Array]:
         """The counts' mean and variance. They only scale the residuals of the checks."""
@@ -165,6 +184,13 @@ class NegativeBinomial(Likelihood):
     def fisher(self, counts: Array, eta: Array) -> Array:
         mean = namespace(eta).exp(eta)
         return mean / (1 + self.dispersion * mean)
+
+    def slopes(self, counts: Array, eta: Array) -> tuple[Array, Iterable[Array]]:
+        xp, size, digamma = namespace(eta, self), 1 / self.dispersion, _special((eta, self)).digamma
+        mean = xp.exp(eta)
+        score = (counts - mean) / (1 + self.dispersion * mean)
+        rising = digamma(counts + size) - digamma(size)
+        return score, [(rising - xp.log1p(self.dispersion * mean)) * size**2 - score * size]
 
     def moments(self, mean: Array) -> tuple[Array, Array]:
         return mean, mean * (1 + self.dispersion * mean)
@@ -299,6 +325,12 @@ class Censored(_Explicit):
         mixed = (shares * self.inner.score(options, own)).sum(0)
         return with_columns(self.inner.score(counts, eta), self.bins, mixed)
 
+    def slopes(self, counts: Array, eta: Array) -> tuple[Array, Iterable[Array]]:
+        _, shares, options, own = self._options(eta)
+        pairs = zip(self.inner.slopes(counts, eta)[1], self.inner.slopes(options, own)[1])
+        mixed = (with_columns(plain, self.bins, (shares * each).sum(0)) for plain, each in pairs)
+        return self.score(counts, eta), mixed
+
     def fisher(self, counts: Array, eta: Array) -> Array:
         _, shares, options, own = self._options(eta)
         scores = self.inner.score(options, own)
@@ -317,10 +349,3 @@ class Measurement(Module):
     counts: Array
     observed: Array
 
-
-NAMED = {
-    "poisson": Poisson,
-    "negative-binomial": NegativeBinomial,
-    "zero-inflated": ZeroInflated,
-    "presence": Presence,
-}

@@ -12,7 +12,8 @@ from scipy.special import kolmogorov
 from gpcox.backend import cores
 from gpcox.backend.arrays import in_float64
 from gpcox.data import censored
-from gpcox.observation.likelihoods import NAMED, Likelihood, Poisson
+from gpcox.observation.likelihoods import Likelihood, Poisson
+from gpcox.observation.noise import NAMED
 from gpcox.posterior.fit import Fit
 
 ALARM = 0.005  # the tail probability under which a check fails

@@ -7,7 +7,7 @@ import math
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 
-from gpcox.inference import settings
+from gpcox.inference import convergence, settings
 
 _WRAP = 0.01  # the share of the variance that may wrap round, as the method promises
 _CROWDING = 3.0  # of the narrowest bins that matter may fit across a cell
@@ -71,6 +71,7 @@ class Diagnostics:
             found.append(_note(f"Mostly the prior determines: {', '.join(prior_only)}."))
         problems, notes = (tuple(text for bad, text in found if bad == side) for side in (1, 0))
         converged = facts["converged"] == 1 and facts.get("r_hat", 1) <= settings.R_HAT
+        converged &= "bias" not in facts or convergence.settled(facts)
         return cls(converged, problems, notes, tuple(prior_only), facts)
 
 
@@ -109,7 +110,7 @@ def _draws(method: str, facts: dict[str, float]) -> Iterator[Finding]:
         return
     rate, parameter = (1 / math.sqrt(max(facts[k], 1)) for k in ("rate_ess", "parameter_ess"))
     error = f"Monte Carlo error: {rate:.2f} sd in the rate, {parameter:.2f} sd in the parameters."
-    if "r_hat" not in facts:
+    if "exact_steps" not in facts:
         yield _note("Exact weights show that the Gaussian approximation needs no exact steps.")
         yield _note(error)
         if facts["unsolved"] != 0:
@@ -119,7 +120,12 @@ def _draws(method: str, facts: dict[str, float]) -> Iterator[Finding]:
     yield _note(f"{kind}, {facts['exact_steps']:.0f} gradients a draw.")
     yield _note(error)
     remedy = "Use tighter priors, fewer terms or wider bins."
-    if not facts["r_hat"] <= settings.R_HAT:
+    if "bias" in facts and not convergence.settled(facts):
+        yield _problem(
+            f"The chains have not settled: they keep {facts['memory']:.0%} of their start, and may "
+            f"drift {facts['bias']:.2f} sd further. {remedy}"
+        )
+    if not facts.get("r_hat", 1) <= settings.R_HAT:
         yield _problem(
             f"The chains disagree (r_hat {facts['r_hat']:.2f}, over {settings.R_HAT}). {remedy}"
         )

@@ -50,6 +50,7 @@ class Fit:
     sample_stats: dict[str, np.ndarray]
     history: dict[str, np.ndarray]
     diagnostics: Diagnostics
+    found: str = ""  # what the automatic model holds, in words
     model: Any = None  # the CoxProcess
 
     def of(self, name: str) -> Self:

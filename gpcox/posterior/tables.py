@@ -1,5 +1,6 @@
 """A fit as pandas and xarray tables, and as text."""
 
+import textwrap
 from typing import Any
 
 import numpy as np
@@ -101,6 +102,7 @@ def describe(fit: Fit, verdict: str) -> str:
     lines = [f"Posterior by {fit.method}, {fit.draws:,} draws, of {fit.data!r}"]
     lines += [f"  and of {source.name}, {source.data!r}" for source in fit.sources[1:]]
     lines.append(f"The rate is {'a' if fit.data.relative else 'in'} {fit.unit}.")
+    lines += textwrap.wrap(fit.found, 96)
     for label, (_, _, low, median, high) in rows.items():
         lines.append(f"  {label:{width}}  {median:9.4g}  (95% interval {low:.4g} to {high:.4g})")
     return "\n".join([*lines, verdict])

@@ -32,10 +32,10 @@ def bind(tree: T, values: Sequence[Array]) -> T:
     return jax.tree.map(lambda n: values[n.index] if is_slot(n) else n, tree, is_leaf=is_slot)
 
 
-def slots(tree: Any) -> list[int]:
-    """The indices of the free parameters in `tree`."""
+def slots(tree: Any, every: bool = False) -> list[Any]:
+    """The indices of the free parameters in `tree`. With `every`, None for its other leaves."""
     leaves = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Slot))
-    return [leaf.index for leaf in leaves if isinstance(leaf, Slot)]
+    return [getattr(leaf, "index", None) for leaf in leaves if every or isinstance(leaf, Slot)]
 
 
 class Parameters:

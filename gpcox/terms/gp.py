@@ -66,17 +66,10 @@ def fields(kernel: Kernel, context: Context, grouped: bool = False) -> list[Bloc
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class Field(Reader):
-    """One summand of a kernel on the grid, times any covariate less its `centre`."""
+class OnGrid(Reader):
+    """A basis that is a function of the coordinates, times any covariate less its `centre`."""
 
-    summand: Any = None
     centre: float = 0.0
-
-    def sized(self, plan: Plan, values: Values) -> Self:
-        return self.replace(basis=plan.basis(self.summand, values))
-
-    def flaws(self, plan: Plan, values: Values) -> Flaws:
-        return plan.flaws(self.summand, self.basis, values)
 
     def place(self, support: Support) -> Placed:
         """On all cells. Elsewhere the field takes fresh noise, so only `sampler` serves."""
@@ -114,3 +107,16 @@ class Field(Reader):
             return lambda xi, a, _: field.everywhere(basis.coefficients(xi, a)).take(cells, -1)
         clock = np.column_stack([a.clock(c) for a, c in zip(support.canvas.frame.axes, x.T)])
         return lambda xi, a, seeds: basis.at(xi, a, x, clock, seeds)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Field(OnGrid):
+    """One summand of a kernel."""
+
+    summand: Any = None
+
+    def sized(self, plan: Plan, values: Values) -> Self:
+        return self.replace(basis=plan.basis(self.summand, values))
+
+    def flaws(self, plan: Plan, values: Values) -> Flaws:
+        return plan.flaws(self.summand, self.basis, values)

@@ -14,6 +14,16 @@ from gpcox.terms.bases import Basis, Seeds
 _GROWTH = 0.005  # of a walk's steps outside the window, which keeps its variance within 0.2%
 
 
+def along(values: Array, axis: int, ndim: int) -> Array:
+    """Values on one axis of a grid, shaped to broadcast over the others."""
+    return values.reshape(*values.shape[:-1], *[-1 if a == axis else 1 for a in range(ndim)])
+
+
+def profile(weights: Array, axis: int, ndim: int) -> Array:
+    """The transpose of that broadcast."""
+    return weights.sum(tuple(a - ndim for a in range(ndim) if a != axis)) if ndim > 1 else weights
+
+
 class Trend(Basis):
     """What the linear and Brownian terms share: an axis, and an origin along it."""
 
@@ -30,11 +40,10 @@ class Trend(Basis):
         return namespace(variance).sqrt(variance)[..., None]
 
     def _along(self, values: Array) -> Array:
-        shape = [-1 if axis == self.axis else 1 for axis in range(self.ndim)]
-        return values.reshape(*values.shape[:-1], *shape)
+        return along(values, self.axis, self.ndim)
 
     def _profile(self, weights: Array) -> Array:
-        return weights.sum(tuple(a - self.ndim for a in range(self.ndim) if a != self.axis))
+        return profile(weights, self.axis, self.ndim)
 
 
 class Line(Trend):

@@ -1,0 +1,260 @@
+"""The automatic model: what the user left out, chosen from the data and written as they could."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpyro.distributions as dist
+
+from gpcox.data.axes import MICROSECONDS, Axis
+from gpcox.data.counts import Counts
+from gpcox.data.events import Events
+from gpcox.data.grid import is_even
+from gpcox.kernels import Kernel, Matern12, Matern32
+from gpcox.model import specification
+from gpcox.model.screening import Periodogram, Series, scatter
+from gpcox.model.specification import Options
+from gpcox.observation.noise import Noise, Outliers
+from gpcox.terms.factor import RegionEffect
+from gpcox.terms.holidays import Holidays
+from gpcox.terms.season import Season
+
+# Each period, with the bins in which it is tested, which average out the shorter seasons.
+_CALENDAR = {"1 day": "1 hour", "1 week": "1 day", "1 year": "1 week"}
+_LEAST_PERIODS, _LEAST_BINS = 1.8, 3.5  # a season must be seen about twice, and span some bins
+_CLEAR = 3.0  # nats of evidence for a pattern; chance gives this about once in a hundred
+_SCATTERED = 2.5  # sd of extra scatter that call for noise; likewise
+_LONGEST = (2**13, 2**12)  # bins that are screened: for a series, and for a season or a map
+_FEWEST = 8  # bins along an axis, under which nothing can be told apart
+_EVENT_BINS = 4  # per event, in which their clumping is sought
+# Log-normal priors: the median, and the sd in logs. Lengths are in windows.
+_TREND = ((0.5, 1.0), (0.6, 0.5))  # scale and length: it outlasts a forecast, and may bend
+_SHORT = ((0.3, 1.3), (1 / 30, 1.0))
+# A rough term can pass for noise, and leave the dispersion free to wander towards 0. So where the
+# bins' scatter is well measured, the dispersion's prior is this share of it.
+_NOISE = (0.7, 0.3)
+_UNSEEN, _MOST_WILD = 1.5, 0.05  # outliers for each that is plain to see, and their share at most
+
+
+class Findings(NamedTuple):
+    varies: bool = False  # whether the rate changes, apart from any seasons
+    layered: bool = False  # and on more than one scale
+    excess: float = 0.0  # the variance of a bin's log rate given all others, if it is clear
+    wild: np.ndarray = np.zeros(0)  # by bin, how far out any outlier lies
+
+
+def choose(data: Any, options: Options) -> tuple[Options, str]:
+    """The options with nothing left to choose, and what was found, in words."""
+    if options.kernel is not None:
+        return options, ""
+    inputs = specification.inputs_of(data)
+    (name, first), *_ = inputs.items()
+    counts = specification.binned(first, specification.own(options.bins, name, inputs))
+    time, ndim = counts.frame.time, len(counts.cuts)
+    periods = [] if time is None else _periods(first, counts, time, options)
+    series, width = _series(first, counts, time)
+    lengths = [] if time is None else [counts.frame.axes[time].length(p) / width for p in periods]
+    found = _screen(series, lengths)
+    changes = _noise(inputs, options, counts, periods, found)
+    noisy = any(isinstance(f, Noise) for f in changes.get("likelihood", {}).values())
+    stated = options.season is not None
+    if not stated or not any(isinstance(p, Season) for p in specification.periods(options.season)):
+        changes |= {"season": [Season(period) for period in periods], "drift": False}
+    terms = specification.by_name(options.covariates)
+    added = _regions(inputs, counts, terms, options) | _dates(counts, found, options, terms)
+    rich = noisy or bool(periods) or found.layered
+    short = found.layered or (time is not None and (bool(periods) or (noisy and found.varies)))
+    words = [
+        ("a trend" if time is not None else "a smooth map", found.varies or ndim > 2),
+        ("short-lived variation" if time is not None else "finer patches", found.layered),
+        ("a lasting map and its changes", ndim > 1 and time is not None),
+        *((f"a season of {period}", not stated) for period in periods),
+        ("dates that stand out each year", "dates" in added),
+        ("an effect for each region", "region" in added),
+        ("noise in each bin" + " with outliers" * bool(found.wild.any()), noisy),
+    ]
+    changes |= {"kernel": _kernel(counts, rich, short), "covariates": terms | added}
+    return dataclasses.replace(options, **changes), _sentence([w for w, on in words if on])
+
+
+def _sentence(parts: list[str]) -> str:
+    if not parts:
+        return "The automatic model found no clear pattern, and is one smooth curve."
+    listed = ", ".join(parts[:-1]) + " and " * (len(parts) > 1) + parts[-1]
+    return f"The automatic model holds {listed}."
+
+
+def _kernel(counts: Counts, rich: bool, short: bool) -> Kernel | bool:
+    time, ndim = counts.frame.time, len(counts.cuts)
+    if ndim == 1 and not rich:
+        return True
+    if time is None:
+        return Matern32(name="") + Matern12(name="short") if short else True
+    span = float(np.ptp(counts.window.bounds[time]))
+
+    def term(family: Any, priors: Any, name: str) -> Kernel:
+        (scale, scale_sd), (length, length_sd) = priors
+        scale, length = math.log(scale), math.log(length * span)
+        own = dist.LogNormal(scale, scale_sd), dist.LogNormal(length, length_sd)
+        return family(*own, dims=(time,), name=name)
+
+    kernel = term(Matern32, _TREND, "")
+    if short:
+        kernel += term(Matern12, _SHORT, "short")
+    if ndim > 1:
+        space = tuple(axis for axis in range(ndim) if axis != time)
+        size = dist.LogNormal(math.log(_SHORT[0][0]), _SHORT[0][1])
+        kernel += Matern32(dims=space, name="map") + Matern32(size, name="interaction")
+    return kernel
+
+
+def _series(first: Any, counts: Counts, time: int | None, step: Any = None) -> tuple[Series, float]:
+    """All groups together: over time if there is any, or else the map. Also a bin's duration."""
+    if isinstance(first, Events) and time is not None:
+        low, high = counts.window.bounds[time]
+        size = int(np.clip(len(first), 8 * _FEWEST, _LONGEST[0]))
+        edges = np.linspace(low, high, size + 1)
+        if step is not None:  # the latest stretch, by the calendar
+            axis = counts.frame.axes[time]
+            edges = axis.steps(max(low, high - axis.length(step) * 2**17), high, step)
+            edges[0] = min(edges[0], low)
+        cuts = [edges if i == time else c[[0, -1]] for i, c in enumerate(counts.cuts)]
+        counts = first.spread().tally(cuts)
+    effort = np.where(counts.informative, counts.effort, 0)
+    if time is None:
+        shape = (-1, *counts.bin_shape) if counts.regions is None else (-1, 1)
+        return Series(*(a.reshape(shape).sum(0) for a in (counts.rough_counts, effort))), 1.0
+    rows = [
+        np.moveaxis(a, time - len(counts.cuts), -1).reshape(-1, len(counts.cuts[time]) - 1)
+        for a in (counts.rough_counts, effort)
+    ]
+    # Weighed by its own rate, a group that drops out makes no step.
+    rates = rows[0].sum(1) / (rows[1].sum(1) + 1e-300)
+    series = Series(rows[0].sum(0), (rates + 1e-9 * rates.max() + 1e-300) @ rows[1])
+    return series, float(np.median(np.diff(counts.cuts[time])))
+
+
+def _periods(first: Any, counts: Counts, time: int, options: Options) -> list[Any]:
+    """Those that were stated, or else those of the calendar that the data show."""
+    if options.season is not None:
+        return [getattr(p, "period", p) for p in specification.periods(options.season)]
+    axis, widths = counts.frame.axes[time], np.diff(counts.cuts[time])
+    finest = float(np.median(widths))
+    if isinstance(first, Events):
+        finest = axis.length(first.ticks[time]) if first.ticks[time] else 0.0
+    elif not is_even(counts.cuts[time]) and np.ptp(widths) > finest / 2:
+        return []  # the periodogram needs bins that are about even
+    span = float(np.ptp(counts.window.bounds[time]))
+    return [
+        period
+        for period, step in (_CALENDAR.items() if axis.unit in MICROSECONDS else ())
+        if _LEAST_BINS * finest < axis.length(period) < span / _LEAST_PERIODS
+        and _repeats(axis, period, step, *_series(first, counts, time, step))
+    ]
+
+
+def _repeats(axis: Axis, period: str, step: str, series: Series, width: float) -> bool:
+    factor = max(1, round(axis.length(step) / width))
+    series, bins = series.pooled([factor]), axis.length(period) / width / factor
+    if not series.counts.any():
+        return False
+    # The stretch with the most events stands for a long series.
+    totals = np.cumsum(np.r_[0, series.counts])
+    start = (totals[_LONGEST[1] :] - totals[: -_LONGEST[1]]).argmax() if totals[_LONGEST[1] :].size else 0
+    periodogram = Periodogram(Series(*(a[start : start + _LONGEST[1]] for a in series)))
+    background = periodogram.background()
+    seasonal = periodogram.fit(background + periodogram.season(bins))[0]
+    return seasonal - periodogram.fit(background)[0] > _CLEAR
+
+
+def _screen(series: Series, periods: list[float]) -> Findings:
+    """`periods` are in bins."""
+    shape = series.counts.shape
+    if min(shape) < _FEWEST or not series.counts.any():
+        return Findings()
+    factor = math.ceil((math.prod(shape) / _LONGEST[len(shape) > 1]) ** (1 / len(shape)))
+    periodogram = Periodogram(series.pooled([factor] * len(shape)))
+    seasons = [s for p in periods if p > 2 * factor for s in periodogram.season(p / factor)]
+    free, spectrum = periodogram.fit(periodogram.background() + seasons)
+    lengths = np.outer(periodogram.lengths, [1, 0.58]).ravel()
+    single = max(periodogram.fit([periodogram.smooth(n), *seasons])[0] for n in lengths)
+    varies = max(free, single) - periodogram.fit(seasons)[0] > _CLEAR
+    if len(shape) > 1:
+        return Findings(varies, free - single > _CLEAR)
+    excess, wild = periodogram.misses(spectrum)
+    return Findings(varies, free - single > _CLEAR, excess * (factor == 1), wild)
+
+
+def _noise(
+    inputs: Mapping[str, Any], options: Options, counts: Counts, periods: Any, found: Findings
+) -> dict[str, Any]:
+    """Each data set's likelihood, and for events that clump, bins that show their seasons."""
+    likelihoods, bins = {}, {}
+    for number, (name, data) in enumerate(inputs.items()):
+        given, dispersion, bins[name] = (
+            specification.own(option, name, inputs)
+            for option in (options.likelihood, options.dispersion, options.bins)
+        )
+        screened = not number and isinstance(data, Counts)
+        wild = np.count_nonzero(found.wild) * screened
+        noisy = given is None and (dispersion is not None or wild or _scattered(data))
+        prior = None
+        if screened and found.excess and len(data.shape) == 1 and not options.covariates:
+            prior = dist.LogNormal(math.log(_NOISE[0] * found.excess), _NOISE[1])
+        share = min(_UNSEEN * (wild + 1) / len(found.wild), _MOST_WILD) if wild else 0.0
+        likelihoods[name] = (Outliers(prior, share) if wild else Noise(prior)) if noisy else given
+        if noisy and isinstance(data, Events) and bins[name] is None and len(counts.cuts) == 1:
+            bins[name] = next((_CALENDAR[p] for p in _CALENDAR if p in periods), None)
+    stated = any(value is not None for value in bins.values())
+    return {"likelihood": likelihoods, "bins": bins if stated else None}
+
+
+def _scattered(data: Events | Counts) -> bool:
+    if isinstance(data, Events):
+        if len(data.frame.axes) > 1:
+            return False
+        # Bins so short that a smooth rate hardly changes across three of them.
+        size = int(np.clip(_EVENT_BINS * len(data), 1000, 2**16))
+        data = data.spread().tally([np.linspace(*data.window.bounds[0], size + 1)])
+    if data.regions is not None and len(data.cuts) == 2:
+        return not _tiled(data)
+    axis = -1 if data.frame.time is None else data.frame.time - len(data.cuts)
+    rows = (np.moveaxis(a, axis, -1) for a in (data.rough_counts, data.effort * data.observed))
+    return data.shape[axis] > 2 and scatter(Series(*rows)) > _SCATTERED
+
+
+def _tiled(data: Counts) -> bool:
+    """Whether regions divide up a map, as districts do and survey plots do not."""
+    import shapely
+
+    regions = np.array(data.regions)
+    reach = 0.01 * math.sqrt(np.median(shapely.area(regions)))
+    near = shapely.STRtree(regions).query(regions, "dwithin", reach)[0]
+    return data.width is None and bool((np.bincount(near) > 1).mean() > 0.5)
+
+
+def _regions(inputs: Any, counts: Counts, terms: Any, options: Options) -> dict[str, Any]:
+    own = "region" in terms or any(isinstance(term, RegionEffect) for term in terms.values())
+    noisy = len(counts.cuts) == 2 and options.likelihood not in (None, "poisson")
+    if counts.regions is None or own or noisy or len(inputs) > 1 or not _tiled(counts):
+        return {}
+    return {"region": RegionEffect()}
+
+
+def _dates(counts: Counts, found: Findings, options: Options, terms: Any) -> dict[str, Any]:
+    """In daily counts, the dates that were outliers on the same side in most years."""
+    time = counts.frame.time
+    if time is None or options.holidays is not None or "dates" in terms or not found.wild.any():
+        return {}
+    axis, cuts = counts.frame.axes[time], counts.cuts[time]
+    if not axis.dated or len(cuts) != len(found.wild) + 1 or axis.step_of(cuts) != "1 days":
+        return {}
+    days = axis.decode(cuts[:-1], clock=True).astype("M8[D]")
+    _, first, date = np.unique([str(day)[5:] for day in days], True, True)
+    votes = abs(np.bincount(date, np.sign(found.wild)))
+    chosen = days[first[(votes >= 2) & (votes > np.bincount(date) / 2)]]
+    return {"dates": Holidays(list(map(str, chosen)), yearly=True)} if len(chosen) else {}

@@ -1,0 +1,128 @@
+"""Quick tests of what the counts hold, from which the automatic model is chosen.
+
+Patterns are compared by the debiased Whittle likelihood (Sykulski and others 2019). The expected
+periodogram is linear in each pattern's variance, and allows for gaps, so one fit takes a few
+non-negative least squares. Evidence is in nats.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import scipy.fft
+
+from gpcox.data.windows import pooled
+
+_LOGGED = 5.0  # from this expected count, a logarithm has little bias
+_PRECISE = 10.0  # and from this one, a bin's weight no longer grows much
+_TAPERED = 0.1  # of each end, so that a steep trend does not leak into fast cycles
+_LONGEST, _RATIO = 1.5, 3.0  # of the length scales that are tried: in windows, and apart
+_SHAPES = (0.5, 1.0, 2.5)  # of a season, as its smoothness
+_HARMONICS = 64  # more add little evidence
+_STEPS = (8, 12)  # of Fisher scoring, and of coordinate descent within one
+_BEYOND = 2.0  # times Poisson's variance, from which the rest is well measured
+_WILD = 5.0  # sd; a normal goes this far once in two million
+
+
+class Series(NamedTuple):
+    """Counts on a regular grid, and what a constant rate would give."""
+
+    counts: np.ndarray
+    effort: np.ndarray
+
+    def pooled(self, factors: Sequence[int]) -> Series:
+        return Series(*(pooled(values, factors) for values in self))
+
+    @property
+    def expected(self) -> np.ndarray:
+        return self.effort * (self.counts.sum() + 0.5) / self.effort.sum()
+
+
+class Periodogram:
+    def __init__(self, series: Series) -> None:
+        self.counts, expected = series.counts, series.expected + 1e-300
+        ratio = self.counts / expected
+        level = np.where(expected > _LOGGED, np.log(ratio + 0.5 / expected), ratio - 1)
+        ends = (np.minimum(np.arange(n), np.arange(n)[::-1]) + 0.5 for n in level.shape)
+        tapers = (np.sin(np.minimum(e / len(e) / _TAPERED, 1) * np.pi / 2) for e in ends)
+        self.weights = expected / (expected + _PRECISE)
+        mask = self.weights * functools.reduce(np.multiply.outer, tapers)
+        self.level = level - np.average(level, weights=mask)
+        self.shape = [scipy.fft.next_fast_len(2 * n, real=True) for n in level.shape]
+        self.power, window = (
+            abs(scipy.fft.rfftn(a, self.shape)) ** 2 for a in (mask * self.level, mask)
+        )
+        self.overlap = scipy.fft.irfftn(window, self.shape) / (mask**2).sum()
+        self.power = self.power.ravel()[1:] / (mask**2).sum()
+        steps = [abs(np.fft.fftfreq(n, 1 / n)) for n in self.shape]
+        self.lags = np.sqrt(functools.reduce(np.add.outer, [step**2 for step in steps]))
+        count = 1 + int(math.log(_LONGEST * max(level.shape)) / math.log(_RATIO))
+        self.lengths = _LONGEST * max(level.shape) / _RATIO ** np.arange(count)
+
+    def smooth(self, length: float) -> np.ndarray:
+        """A Matern 3/2 correlation, as are the others by lag."""
+        distance = math.sqrt(3) * self.lags / length
+        return (1 + distance) * np.exp(-distance)
+
+    def background(self) -> list[np.ndarray]:
+        """Enough patterns to make up any spectrum without peaks."""
+        return [*map(self.smooth, self.lengths), *(np.exp(-self.lags / n) for n in self.lengths[1:])]
+
+    def season(self, period: float) -> list[np.ndarray]:
+        orders = np.arange(1.0, min(period / 2, _HARMONICS) + 1e-6)
+        waves = np.cos(2 * np.pi * np.outer(orders, self.lags) / period)
+        return [orders ** (-2 * smoothness) @ waves for smoothness in _SHAPES]
+
+    def fit(self, patterns: list[np.ndarray]) -> tuple[float, np.ndarray]:
+        """The log likelihood of some patterns and white noise, and their fitted spectrum."""
+        spectra = [scipy.fft.rfftn(p * self.overlap).real.ravel()[1:] for p in patterns]
+        rows = np.maximum([np.ones(len(self.power)), *spectra], 1e-12)
+        power = self.power + 1e-12 * self.power.mean() + 1e-300
+        variances = np.quantile(power / rows, 0.2, axis=1)
+        for _ in range(_STEPS[0]):
+            scaled = rows / (spectrum := variances @ rows)
+            gram, pull, new = scaled @ scaled.T, scaled @ (power / spectrum), variances.copy()
+            for i in list(range(len(rows))) * _STEPS[1]:
+                new[i] = max(new[i] + (pull[i] - gram[i] @ new) / gram[i, i], variances[i] / 10)
+            variances = new
+        spectrum = variances @ rows
+        return float(-(np.log(spectrum) + power / spectrum).mean() * self.level.size / 2), spectrum
+
+    def misses(self, spectrum: np.ndarray) -> tuple[float, np.ndarray]:
+        """How the other bins of a series predict each one's log rate.
+
+        The usual squared miss, if counting is clearly not its cause; and each wild miss in sd.
+        Otherwise 0.
+        """
+        inverse, size = 1 / np.r_[spectrum[0], spectrum], len(self.level)
+        # A gap takes its neighbours' level, and a mirror image keeps the ends from jumping.
+        seen = np.flatnonzero(self.weights > 1e-9)
+        level = np.interp(np.arange(size), seen, self.level[seen])
+        after = (self.shape[0] - size) // 2
+        level = np.pad(level, (self.shape[0] - size - after, after), "reflect")
+        misses = scipy.fft.irfft(scipy.fft.rfft(level) * inverse, len(level)) / inverse.mean()
+        misses = misses[-size - after : -after][seen]
+        larger = self.counts[seen] * np.exp(np.clip(-misses, 0, 20))
+        usual = (np.median(abs(misses)) / 0.6745) ** 2
+        scores = np.zeros(size)
+        scores[seen] = misses / np.sqrt(np.maximum(usual, 1 / (larger + 0.5)))
+        counting = np.median(1 / (self.counts[seen] + 0.5))
+        excess = float(usual - counting) * (usual > _BEYOND * counting)
+        return excess, np.where((abs(scores) > _WILD) & (self.weights > 1 / 3), scores, 0)
+
+
+def scatter(series: Series) -> float:
+    """By how many sd the counts scatter more than Poisson's, about a line through three bins.
+
+    The bins run along the last axis. Given their sum, three of them are multinomial.
+    """
+    counts, effort = (np.lib.stride_tricks.sliding_window_view(a, 3, -1) for a in series)
+    telling = (counts.sum(-1) > 1) & (effort > 0).all(-1)
+    counts, effort, bend = counts[telling], effort[telling], np.array([1.0, -2.0, 1.0])
+    variance = counts.sum(-1) / effort.sum(-1) * (bend**2 / effort).sum(-1)
+    excess = ((counts / effort) @ bend) ** 2 / variance - 1
+    return float(excess.sum() / math.sqrt(4 * len(excess) + 20))  # neighbouring triples overlap
