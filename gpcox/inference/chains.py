@@ -85,7 +85,7 @@ class Chains:
         """Move every chain. Return the report, and (chains, quantities) of what is watched."""
         jitter, steps = self.rng.uniform(*settings.JITTER, self.count), tuning.length / tuning.step
         steps, traits = min(math.ceil(steps), most), self.target.problem.traits
-        work = (self.gradients + settings.ROUNDS_AHEAD * steps * self.count) * traits.width
+        work = (self.gradients + settings.STEPS_AHEAD * steps * self.count) * traits.width
         quicker = self._portable or not self.arithmetic.single  # or else it would lose as much
         if work > settings.COMPILE_ABOVE and quicker and not self.arithmetic.compiled:
             self._place(self.arithmetic, True)
@@ -143,7 +143,7 @@ class Chains:
         self._restart(np.linalg.solve(tuning.spread, (t - tuning.centre).T).T, z)
         return tuning
 
-    def rescue(self, stuck: Array) -> bool:
+    def rescue(self, stuck: Array) -> None:
         """Restart from others any chains that began where the Gaussian is badly wrong."""
         lost = stuck | ~np.isfinite(devices.get(self.state.excess))
         if lost.any():
@@ -152,7 +152,6 @@ class Chains:
             self.state = jax.tree.map(lambda a: a[source], devices.get(self.state))
         if lost.all():
             self._restart(*(q / 2 for q in self.state.position))
-        return bool(lost.all())
 
     @property
     def spent(self) -> float:
@@ -173,10 +172,12 @@ class Run(NamedTuple):
     def emptied(self) -> Run:
         return Run(self.room, self.dtype)
 
-    def extended(self, chains: Chains, tuning: Tuning, most: int, length: int, report: Report) -> Run:
+    def extended(self, chains: Chains, tuning: Tuning, most: int, length: int, report: Report, adapt: bool = False) -> tuple[Run, Tuning]:
         run = self
         while len(run.traces) < length:
             info, trace = chains.step(tuning, most)
+            if adapt:
+                tuning = adaptation.after_step(tuning, info.acceptance_rate.mean(), settings.GAINS[0])
             run = run._replace(traces=(*run.traces, trace), infos=(*run.infos, info))
             if not len(run.traces) % run.thin:
                 t, *fields = chains.point
@@ -185,7 +186,7 @@ class Run(NamedTuple):
             if len(run.points) >= 2 * run.room:
                 run = run._replace(points=run.points[1::2], thin=2 * run.thin)
             report(f"exact step {len(run.traces)} of {length}")
-        return run
+        return run, tuning
 
     def stacked(self, count: int) -> tuple[Array, Info]:
         """The first `count` chains' traces and reports, with the steps on the second axis."""

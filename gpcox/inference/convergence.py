@@ -34,25 +34,22 @@ def r_hat(trace: np.ndarray, named: int) -> float:
     return float(split_gelman_rubin(np.concatenate([scores, _scores(abs(scores))], -1)).max())
 
 
-def drift(trace: np.ndarray, named: int) -> dict[str, float]:
-    """Of many chains: their `memory` of the first step, and the `bias` of the later ones, in sd.
+def drift(before: np.ndarray, trace: np.ndarray, named: int) -> dict[str, float]:
+    """How a round of many chains differs from the one `before`, for the worst quantity.
 
-    If a quantity's mean has moved by `d`, and a chain's last value has the correlation `r` with its
-    first, the mean has about `d r / (1 - r)` still to go. The same holds for its distance from
-    the middle, which tells of the width.
+    `drift` is the change in its mean or in its mean distance from the middle, in sd, beyond what
+    chance gives. `memory` is the correlation between a chain's last values in the two.
     """
-    scores = _varying(trace, named)
-    scores = np.concatenate([scores, abs(scores), (scores[..., named:] ** 2).mean(-1, keepdims=True)], -1) if scores.shape[-1] > named else scores
-    change, variance = scores[:, -1] - scores[:, 0], scores.var((0, 1))
-    memory = np.clip(1 - change.var(0) / variance / 2, 0, 0.999)
-    noise = settings.CHANCE * change.std(0) / math.sqrt(len(trace))
-    moved = np.maximum(abs(change.mean(0)) - noise, 0)
-    bias = moved * (memory / (1 - memory) + 1 / 3)  # the steps between lie a little further back
-    return {"memory": float(memory.max(initial=0)), "bias": float(bias.max(initial=0))}
+    scores, cut = _varying(np.hstack([before, trace]), named), before.shape[1]
+    scores = np.concatenate([scores, abs(scores)], -1)
+    change = scores[:, cut:].mean(1) - scores[:, :cut].mean(1)
+    beyond = abs(change.mean(0)) - settings.CHANCE * change.std(0) / math.sqrt(len(trace))
+    memory = 1 - (scores[:, -1] - scores[:, cut - 1]).var(0) / scores.var((0, 1)) / 2
+    return {"memory": float(memory.max(initial=0)), "drift": float(beyond.max(initial=0))}
 
 
 def settled(facts: dict[str, float]) -> bool:
-    return facts["memory"] <= settings.MEMORY and facts["bias"] <= settings.BIAS
+    return facts["memory"] <= settings.MEMORY and facts["drift"] <= settings.DRIFT
 
 
 def _effective(trace: np.ndarray) -> np.ndarray:

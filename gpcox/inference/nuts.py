@@ -48,7 +48,7 @@ def sample(fit: Gaussian, draws: int, rng: np.random.Generator, report: Report, 
     tuning = _warm_up(chains, tuning, most, named, report)
     run, retunes, length = Run(room=settings.LONGEST_RUN + first, dtype=dtype), 0, first
     while True:
-        run = run.extended(chains, tuning, most, length, report)
+        run, tuning = run.extended(chains, tuning, most, length, report)
         trace, infos = run.stacked(count)
         facts = convergence.measure(trace, named) | {"r_hat": convergence.r_hat(trace, named)}
         facts |= {"steps": count * length, "divergences": int(infos.diverging.sum())}

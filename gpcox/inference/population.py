@@ -1,7 +1,8 @@
-"""Mend MGVI's draws: each starts a chain of its own, and all take exact steps until they stop drifting.
+"""Mend MGVI's draws by exact steps, in many short chains that start from them.
 
-The chains are independent, so their draws are too, however slowly each one mixes. What is left of
-the Gaussian's error shows as a drift of the whole population, which `convergence.drift` measures.
+The chains run in rounds, and only the last is kept. What is left of the Gaussian's error shows as
+a drift of the whole population from one round to the next. The chains are independent, so the
+scatter of their means gives the effective draws, and no one that sticks can spoil the rest.
 """
 
 from __future__ import annotations
@@ -19,60 +20,56 @@ from gpcox.inference.gaussian import Gaussian
 from gpcox.inference.problem import Draws, Report
 
 
-def _settle(chains: Chains, tuning: Tuning, report: Report) -> tuple[Tuning, np.ndarray]:
+def _settle(chains: Chains, tuning: Tuning, report: Report) -> Tuning:
     """Find the step size by short trajectories, and replace chains whose start was absurd."""
     lost, sizes = np.ones(chains.count, bool), np.ones(chains.count)
     for turn in range(settings.SETTLING[1]):
-        info, trace = chains.step(tuning, settings.SETTLING_STEPS, sizes)
+        info = chains.step(tuning, settings.SETTLING_STEPS, sizes)[0]
         old, lost = tuning.step, lost & ~info.moved
         tuning = adaptation.after_step(tuning, info.acceptance_rate.mean(), 1.0)
         sizes = np.where(lost, sizes / settings.BACK_OFF, 1)
         report("settling the chains")
         if turn + 1 >= settings.SETTLING[0] and tuning.step > settings.STEADY * old:
             break
-    if chains.rescue(lost):
-        trace = chains.step(tuning, settings.SETTLING_STEPS)[1]
-    return tuning, trace
+    chains.rescue(lost)
+    return tuning
 
 
 def sample(fit: Gaussian, draws: int, rng: np.random.Generator, report: Report, dtype: Any) -> Draws:
     traits, free = fit.centre.problem.traits, len(fit.centre.t)
-    room = max(settings.LEAST_CHAINS, settings.POPULATION_VALUES // traits.width)
-    count, named = int(min(convergence.least_effective(draws), room)), free + len(traits.watched)
+    room = min(settings.POPULATION_VALUES // traits.width, draws // settings.DRAWS_A_CHAIN)
+    count, named = int(np.clip(room, *settings.CHAINS)), free + len(traits.watched)
     chains = Chains(fit, devices.round_up(count), rng, nuts=False)  # any spare ones are not used
     tuning = adaptation.init(fit.centre.t, fit.marginal.covariance, settings.ACCEPTANCE[fit.wide])
-    tuning, start = _settle(chains, tuning, report)
-    first = length = max(-(-draws // count), settings.LEAST_ROUND)
+    tuning, first = _settle(chains, tuning, report), -(-draws // count)
     run = Run(room=max(first, int(settings.KEPT_VALUES / 2 / count / traits.size)), dtype=dtype)
+    before, length, first = None, settings.FIRST_ROUND, max(first, settings.FIRST_ROUND)
     while True:
-        affordable = settings.BUDGET / chains.cost / count / length / settings.ROUNDS_AHEAD
+        affordable = settings.BUDGET / chains.cost / count / (first + settings.STEPS_AHEAD)
         most = int(np.clip(affordable, settings.LEAST_STEPS, settings.MOST_STEPS))
-        run = run.extended(chains, tuning, most, length, report)
+        adapt = before is None or count >= settings.MANY_CHAINS  # no one chain sways its own step
+        run, tuning = run.extended(chains, tuning, most, length, report, adapt)
         trace, infos = run.stacked(count)
-        whole, rate = np.hstack([start[:count, None], trace]), float(infos.acceptance_rate.mean())
-        facts = convergence.measure(trace, named) | convergence.drift(whole, named)
-        facts |= {"steps": count * length, "divergences": int(infos.diverging.sum())}
-        rough = facts["divergences"] > settings.DIVERGENCES * facts["steps"]
-        shortfall = convergence.shortfall(facts, draws)
-        # What is left of the budget, in runs like this one.
-        left = (1 - chains.spent) * settings.BUDGET / (infos.n_steps.sum() * chains.cost)
-        if left < 1 or length >= settings.LONGEST_RUN:
-            break
-        if rough or not convergence.settled(facts):
-            # These draws still carry their start, so they only tune the next round.
-            if rough:
-                tuning = adaptation.stricter(tuning, rate)
-            else:
-                tuning = adaptation.after_step(tuning, rate, 1.0)
-                tuning = adaptation.lengthened(tuning, whole, named, rate)
-                if tuning.trial is None:
-                    length = math.ceil(length * min(settings.GROWTH[0], left))
-            tuning = chains.adopt(adaptation.after_window(tuning, trace[:, -1:, :free]))
-            run, start = run.emptied(), run.traces[-1]
-        elif shortfall > 1:
-            length = math.ceil(length * min(np.clip(1.1 * shortfall, *settings.GROWTH), 1 + left))
-        else:
-            break
+        rate, rough = float(infos.acceptance_rate.mean()), infos.diverging.mean() > settings.DIVERGENCES
+        if before is not None:
+            facts = convergence.measure(trace, named) | convergence.drift(before, trace, named)
+            facts |= {"steps": count * length, "divergences": int(infos.diverging.sum())}
+            shortfall = convergence.shortfall(facts, draws)
+            # What is left of the budget, in runs like this one.
+            left = (1 - chains.spent) * settings.BUDGET / (infos.n_steps.sum() * chains.cost)
+            steady = convergence.settled(facts) and not rough
+            if left < 1 or length >= settings.LONGEST_RUN or (steady and shortfall <= 1):
+                break
+            if steady and (shortfall < settings.RETUNE_ABOVE or tuning.fixed):
+                growth = min(np.clip(1.1 * shortfall, *settings.GROWTH), 1 + left)
+                length = math.ceil(length * growth)
+                continue
+        # These draws still carry their start, or mix too slowly, so they only tune the next round.
+        tuning = adaptation.stricter(tuning, rate) if rough else tuning
+        tuning = adaptation.lengthened(tuning, trace, named, rate)
+        tuning = chains.adopt(adaptation.after_window(tuning, trace[:, length // 2 :, :free]))
+        length = math.ceil(length * settings.GROWTH[0]) if tuning.fixed else first
+        run, before = run.emptied(), trace
     facts |= {"exact_steps": chains.gradients / draws, "acceptance": rate}
     # Spread the picks evenly from typical draws to extreme ones, to get the tails' share right.
     ranked = np.argsort(convergence.strangeness(trace[:, run.thin - 1 :: run.thin, named:]).ravel())

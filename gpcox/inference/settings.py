@@ -51,7 +51,7 @@ BUDGET = 4e9  # about a minute on two cores
 COMPILE_ABOVE = 4e8  # compiled chains are twice as quick, which repays compiling from here
 LEAST_STEPS = 16  # in a chain, for its autocorrelation to show
 LONGEST_RUN = 2048  # steps; past this, more of them are no cure
-STEPS_AHEAD = 60  # that a fit is expected to take, when planning its budget
+STEPS_AHEAD = 20  # that a fit is expected to take, when planning its budget
 WATCHED_BINS = 48  # their rates stand for all
 KEPT_VALUES = 2e7  # beyond this many latents in all, kept draws are thinned
 DIVERGENT = 1000.0  # the error in the energy, in nats, at which Stan too calls a step divergent
@@ -62,18 +62,19 @@ TABLE_ERROR = 0.15  # the share of the steps that its errors may cause to be rej
 TRUSTED_SPAN = 4.0  # sd of a parameter over which the mean's linear response to it is used
 
 # The population of short chains.
-POPULATION_VALUES, LEAST_CHAINS = 12_000_000, 8  # its size is limited by memory, down to this
+CHAINS = (16, 128)  # more would each have to shed the Gaussian's error; fewer would hide a drift
+POPULATION_VALUES, DRAWS_A_CHAIN = 8_000_000, 6  # between those, memory and the draws limit them
 MANY_CHAINS = 64  # from here, their means give the effective sample size to a sixth
 SOLVED_STARTS = 16  # MGVI residuals, which show whether white noise would do for the other starts
 WHITE = 1.1  # it does if their whitened variance is under this
 SETTLING, SETTLING_STEPS = (2, 8), 2  # trajectories that find the step size, and their length
 STEADY = 0.8  # they end when it shrinks by no more than this
 BACK_OFF = 4.0  # a chain that has not yet moved tries steps this many times shorter
-LEAST_ROUND = 3  # trajectories, between two looks at the drift
-ROUNDS_AHEAD = 6  # that a fit is expected to take, when planning its budget
+FIRST_ROUND = 4  # trajectories, which only tune the chains
 CHANCE = 2.0  # standard errors of a drift that may be chance
-MEMORY = 0.7  # the correlation of a round's end with its start, over which a drift could hide
-BIAS = 0.2  # sd of any quantity that the drift may have still to go
+DRIFT = 0.2  # sd between rounds, beyond that; what is still to come is about half as much
+MEMORY = 0.7  # the correlation across a round, over which a drift could hide
+RETUNE_ABOVE = 2.5  # if a round must be this many times longer, better tuning is cheaper
 
 # Adaptation.
 FIRST_STEP, LONGEST_STEP = 0.4, 1.0  # radians of a standard normal's rotation

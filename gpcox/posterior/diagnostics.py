@@ -71,7 +71,7 @@ class Diagnostics:
             found.append(_note(f"Mostly the prior determines: {', '.join(prior_only)}."))
         problems, notes = (tuple(text for bad, text in found if bad == side) for side in (1, 0))
         converged = facts["converged"] == 1 and facts.get("r_hat", 1) <= settings.R_HAT
-        converged &= "bias" not in facts or convergence.settled(facts)
+        converged &= "drift" not in facts or convergence.settled(facts)
         return cls(converged, problems, notes, tuple(prior_only), facts)
 
 
@@ -120,10 +120,10 @@ def _draws(method: str, facts: dict[str, float]) -> Iterator[Finding]:
     yield _note(f"{kind}, {facts['exact_steps']:.0f} gradients a draw.")
     yield _note(error)
     remedy = "Use tighter priors, fewer terms or wider bins."
-    if "bias" in facts and not convergence.settled(facts):
+    if "drift" in facts and not convergence.settled(facts):
         yield _problem(
-            f"The chains have not settled: they keep {facts['memory']:.0%} of their start, and may "
-            f"drift {facts['bias']:.2f} sd further. {remedy}"
+            f"The chains have not settled: they keep {facts['memory']:.0%} of their start, and "
+            f"still drift by {facts['drift']:.2f} sd. {remedy}"
         )
     if not facts.get("r_hat", 1) <= settings.R_HAT:
         yield _problem(
