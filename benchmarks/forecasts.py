@@ -66,7 +66,7 @@ def forecasts(folder, index, run, workers):
     peers = pd.read_json(folder / "peers.json", orient="index")
     ratios = peers.assign(gpcox=table.pop("loss")).div(peers["naive"], axis=0).drop(columns="naive")
     table = ratios.join(table)
-    table.loc["all"] = table.mean() 
+    table.loc["all"] = table.mean()
     table.loc["all", ratios.columns] = np.exp(np.log(ratios).mean())
     print(table.round(3).to_string())
     print(f"Seconds a fit: median {rows.seconds.median():.1f}, worst {rows.seconds.max():.1f}")
@@ -89,7 +89,9 @@ def placebos(folder, index, run, workers):
     jobs.append(("uk_drivers", None, 169))  # February 1983
     *rows, law = run(delayed(placebo)(folder, *job, workers) for job in jobs)
     found = pd.DataFrame(rows).query("found")["series"].tolist()
-    print(f"Made-up steps whose 95% interval excludes no change: {len(found)} of {len(rows)}", found)
+    print(
+        f"Made-up steps whose 95% interval excludes no change: {len(found)} of {len(rows)}", found
+    )
     print(f"The seat-belt law: {law['low']:.2f} to {law['high']:.2f} times the rate")
 
 

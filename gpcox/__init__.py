@@ -9,21 +9,22 @@ if TYPE_CHECKING:
     from gpcox.data.events import Events
     from gpcox.files.netcdf import load
     from gpcox.inference.joint import MGVI
+    from gpcox.model.backtest import backtest
     from gpcox.model.batch import fit_many
-    from gpcox.model.comparison import backtest, compare, cross_validate
+    from gpcox.model.comparison import compare, cross_validate
     from gpcox.model.component import SpectralGP
     from gpcox.model.process import CoxProcess
     from gpcox.observation.background import Background
     from gpcox.observation.delay import Delay
     from gpcox.observation.detection import Detection
     from gpcox.observation.likelihoods import Likelihood, ZeroInflated
+    from gpcox.observation.noise import Noise, Outliers
     from gpcox.observation.observers import Observer, Several
     from gpcox.posterior.estimate import Estimate
     from gpcox.posterior.posterior import Posterior
     from gpcox.terms.base import Term
     from gpcox.terms.factor import Factor, RegionEffect
     from gpcox.terms.gp import GP, Varying
-    from gpcox.observation.noise import Noise, Outliers
     from gpcox.terms.holidays import Holidays
     from gpcox.terms.season import Season
     from gpcox.terms.slope import Slope
@@ -42,14 +43,14 @@ __all__ = [
     "Estimate",
     "Events",
     "Factor",
-    "Likelihood",
-    "Observer",
-    "Noise",
-    "Outliers",
     "Holidays",
-    "Season",
+    "Likelihood",
+    "Noise",
+    "Observer",
+    "Outliers",
     "Posterior",
     "RegionEffect",
+    "Season",
     "Several",
     "Slope",
     "Smooth",
@@ -74,7 +75,8 @@ _HOMES = {
     "files.netcdf": ("load",),
     "inference.joint": ("MGVI",),
     "model.batch": ("fit_many",),
-    "model.comparison": ("backtest", "compare", "cross_validate"),
+    "model.backtest": ("backtest",),
+    "model.comparison": ("compare", "cross_validate"),
     "model.component": ("SpectralGP",),
     "model.process": ("CoxProcess",),
     "observation.background": ("Background",),

@@ -46,12 +46,17 @@ def main() -> None:
 @click.option("--crop", is_flag=True, help="Leave out rows outside the window.")
 @click.option("--bins", metavar="N|DURATION", help="Bins of rate.csv, as in 200 or '1 month'.")
 @click.option("--season", metavar="PERIOD", multiple=True, help="As in '1 year'. May be repeated.")
-@click.option("--drift", is_flag=True, help="Let the seasons change shape.")
+@click.option("--drift", is_flag=True, help="With --kernel: let the seasons change shape.")
+@click.option("--holiday", metavar="DATE", multiple=True, help="May be repeated.")
 @click.option(
-    "--kernel", type=click.Choice(_KERNELS, case_sensitive=False), help="Smoothness of the rate."
+    "--kernel",
+    type=click.Choice(_KERNELS, case_sensitive=False),
+    help="One GP, and nothing added. Default: the automatic model.",
 )
 @click.option(
-    "--likelihood", type=click.Choice(["poisson", "negative-binomial"]), default="poisson"
+    "--likelihood",
+    type=click.Choice(["poisson", "negative-binomial", "noise", "outliers"]),
+    help="Default: as the data call for, or with --kernel, poisson.",
 )
 @click.option("--method", type=click.Choice(["mgvi", "nuts", "joint-mgvi", "map"]), default="mgvi")
 @click.option(
@@ -165,7 +170,8 @@ def _fit(flags: SimpleNamespace) -> str:
         data,
         flags.kernel and flags.kernel != "none" and getattr(gpcox.kernels, flags.kernel)(),
         covariates=covariates,
-        season=[_number(period) for period in flags.season],
+        season=[_number(period) for period in flags.season] or None,
+        holidays=list(flags.holiday) or None,
         drift=flags.drift,
         likelihood=flags.likelihood,
         bins=bins,
@@ -174,7 +180,8 @@ def _fit(flags: SimpleNamespace) -> str:
     if horizon is not None:
         future_bins(model.data, horizon)  # a mistake should show before the fit, not after
     warnings.simplefilter("ignore", UntrustedFitWarning)  # the summary says so
-    folder.check(flags.out, report.names(model.data, len(flags.season), horizon is not None))
+    seasons = len(flags.season or model._specification.periods)
+    folder.check(flags.out, report.names(model.data, seasons, horizon is not None))
     posterior = model.fit(flags.method, draws=flags.draws, seed=flags.seed)
     return report.write(posterior, flags.out, flags.file.name, notes, split, horizon)
 

@@ -9,40 +9,36 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
-import numpy as np
 from matplotlib.figure import Figure
 
 from gpcox import plots
 from gpcox.cli import folder
 from gpcox.data.counts import Counts
+from gpcox.posterior import findings, trend
 from gpcox.posterior.diagnostics import headline
-from gpcox.posterior.estimate import Estimate, significant
+from gpcox.posterior.estimate import significant
 from gpcox.posterior.posterior import Posterior
 
+_FALSE_ALARM = 0.01
+_HISTORY = 20  # observed bins, from which the latest can be judged by the others
 Draw = Callable[[Posterior, Any, Any], Any]
 
 
-def findings(fit: Posterior, split: Any) -> list[str]:
-    """The answers that most readers came for."""
-    lines = [repr(fit.evidence()), repr(fit.total()), repr(fit.mean_rate())]
-    if (index := fit.data.frame.time) is None:
-        return lines
-    axis, (start, end) = fit.data.frame.axes[index], fit.data.window.bounds[index]
-    cuts = fit.data.cuts[index]
-    moment = float(cuts[len(cuts) // 2] if split is None else axis.encode([split])[0])
-    if not start < moment < end:
-        return lines
-    date = axis.decode([moment])[0]
-    windows = [[None] * len(fit.grid.shape) for _ in range(2)]
-    windows[0][index], windows[1][index] = (None, date), (date, None)  # type: ignore[call-overload]
-    ratio = fit.ratio(*(window[0] if len(window) == 1 else window for window in windows)).draws
-    first, second = ("before", "after") if np.median(ratio) > 1 else ("after", "before")
-    name = f"rate {first} {axis.show(moment)} over the rate {second}"
-    lines.append(repr(Estimate(ratio if first == "before" else 1 / ratio, name)))
-    if len(fit.grid.shape) == 1:
-        rising = fit.slope(axis.decode([end])).probability(0)[0]
-        lines += [repr(fit.peak()), f"probability that the rate is rising at the end: {rising:.0%}"]
-    return lines
+def _answers(fit: Posterior, split: Any) -> list[str]:
+    """What was asked for comes first."""
+    lines = findings.effects(fit)
+    if (index := fit.data.frame.time) is not None and (split is not None or not lines):
+        cuts, (start, end) = fit.data.cuts[index], fit.data.window.bounds[index]
+        halfway = fit.data.frame.axes[index].decode([cuts[len(cuts) // 2]])[0]
+        if split is not None or start < cuts[len(cuts) // 2] < end:
+            lines.append(findings.contrast(fit, halfway if split is None else split))
+    lines += findings.course(fit)
+    if (
+        len(fit.grid.shape) == 1
+        and fit.data.observed.any(axis=0 if fit.data.groups else ()).sum() > _HISTORY
+    ):
+        lines += findings.alarm(fit.alarms(false_alarm=_FALSE_ALARM), _FALSE_ALARM)
+    return [*lines, repr(fit.evidence()), repr(fit.total()), repr(fit.mean_rate())]
 
 
 def _figures(data: Counts, seasons: int, forecast: bool) -> dict[str, tuple[str, Draw]]:
@@ -50,6 +46,7 @@ def _figures(data: Counts, seasons: int, forecast: bool) -> dict[str, tuple[str,
     figures: dict[str, tuple[str, Draw]] = {}
     if data.frame.time is not None:
         figures["rate"] = ("The rate over time", lambda fit, ax, _: plots.rate(fit, ax))
+        figures["trend"] = ("The trend, without seasons", lambda fit, ax, _: plots.trend(fit, ax))
     if len(data.cuts) > 1:
         figures["map"] = ("The mean rate", lambda fit, ax, _: plots.mean_map(fit, ax))
         figures["uncertainty"] = ("Its uncertainty", lambda f, ax, _: plots.uncertainty_map(f, ax))
@@ -97,11 +94,11 @@ def write(
     fit: Posterior, out: Path, source: str, notes: list[str], split: Any, horizon: Any
 ) -> str:
     """Fill the folder `out`, and return a summary for the terminal."""
-    answers = findings(fit, split)
+    answers = _answers(fit, split)
     future = None if horizon is None else fit.forecast(horizon)
     if future is not None:
         answers.append(repr(dataclasses.replace(future.total(), name="forecast total")))
-    seasons = sum(f"{name}_period" in fit.parameters for name in fit.components)
+    seasons = len(trend.seasons(fit))
     out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out, prefix=".gpcox-") as name:
         draft, images = Path(name), []
@@ -110,6 +107,8 @@ def write(
             _to_csv(future.to_frame(), draft / "forecast.csv")
         fit.save(draft / "posterior.nc")
         for stem, (caption, draw) in _figures(fit.data, seasons, future is not None).items():
+            if stem == "trend" and fit.lasting is fit:
+                continue
             tall = stem in ("checks", "map", "uncertainty") or (
                 stem[:5] == "group" and len(fit.grid.shape) > 1
             )
@@ -131,6 +130,7 @@ def write(
             answers=answers,
             images=images,
             parameters=parameters,
+            groups=fit.data.groups and fit.by_group().map(significant),
         )
         (draft / "report.html").write_text(page, "utf-8")
         try:
@@ -139,4 +139,6 @@ def write(
             kept = Path(tempfile.mkdtemp(dir=out, prefix="results-"))
             folder.publish(draft, kept)
             raise ValueError(f"{error} The new results are in {kept}.") from None
-    return "\n".join([*answers, fit.verdict, f"Wrote {out / 'report.html'}"])
+    return "\n".join(
+        [*filter(None, [fit.found]), *answers, fit.verdict, f"Wrote {out / 'report.html'}"]
+    )

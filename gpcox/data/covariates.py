@@ -54,6 +54,24 @@ class PerBin:
             index[:2] = [np.arange(len(own.regions))]
         return self.values[:, np.ravel_multi_index(np.ix_(*index), own.bin_shape).ravel()]
 
+    def extended(self, name: str, bins: Any, values: Any) -> np.ndarray:
+        """As an array for `bins` that go on for longer, where the last periods take new `values`."""
+        if values is None or not isinstance(bins, Counts):
+            raise ValueError(
+                f"The covariate {name!r} has a value per bin. Give the new rows' values too, as "
+                f"covariates={{{name!r}: values}}; for events, build a new model."
+            )
+        place = bins.frame.time_for("An update") - len(bins.cuts)
+        old = np.moveaxis(self.values.reshape(self.bins.shape), place, -1)
+        old = old if self.levels is None else labels.column(self.levels)[old.astype(int)]
+        new = np.atleast_1d(values)
+        new = np.moveaxis(new, place, -1) if new.ndim > 1 else new
+        kept = bins.shape[place] - new.shape[-1]
+        if not 0 <= kept <= old.shape[-1]:
+            raise ValueError(f"The covariate {name!r} needs a value for each new bin, and any gap.")
+        new = np.broadcast_to(new, (*old.shape[:-1], new.shape[-1]))
+        return np.moveaxis(np.concatenate([old[..., :kept], new], -1), -1, place)
+
     def covers(self, frame: Frame, x: np.ndarray) -> np.ndarray:
         spans = [cuts[None, [0, -1]] for cuts in self.bins.cuts]
         if self.lasting and frame.time is not None:

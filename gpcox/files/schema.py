@@ -23,7 +23,20 @@ from gpcox.kernels import algebra
 from gpcox.model.specification import Options
 from gpcox.observation import background, delay, detection, likelihoods, noise, observers, source
 from gpcox.posterior.diagnostics import Diagnostics
-from gpcox.terms import base, bases, factor, gp, holidays, rings, season, slope, smooth, step, torus, trends
+from gpcox.terms import (
+    base,
+    bases,
+    factor,
+    gp,
+    holidays,
+    rings,
+    season,
+    slope,
+    smooth,
+    step,
+    torus,
+    trends,
+)
 
 _BLOCK = "component=name only basis"
 _READER = f"{_BLOCK} covariate_name=label covariate"

@@ -51,7 +51,12 @@ class Chains:
             z = _starts(coordinates.whiten(residuals), count, fit, coordinates, rng)
         self.target = Target(problem, coordinates, table, bins.astype(np.int32), fit.held)
         self._portable = fit.centre.tolerates_float32(host=False)
-        self._place(arithmetic._replace(single=arithmetic.single or (fit.solver.rounded and table is not None)), table is None)
+        self._place(
+            arithmetic._replace(
+                single=arithmetic.single or (fit.solver.rounded and table is not None)
+            ),
+            table is None,
+        )
         spectra = tuple(np.zeros((count, *np.shape(s))) for s in problem.spectra(t))
         held = np.tile(() if fit.held is None else fit.held.values, (count, 1))
         rates = np.zeros((count, len(bins)))
@@ -90,7 +95,9 @@ class Chains:
         if work > settings.COMPILE_ABOVE and quicker and not self.arithmetic.compiled:
             self._place(self.arithmetic, True)
         size = tuning.step if self.nuts else min(tuning.step, tuning.length / steps)
-        info = self._transition(size * jitter * shares, most.bit_length() - 1 if self.nuts else steps)
+        info = self._transition(
+            size * jitter * shares, most.bit_length() - 1 if self.nuts else steps
+        )
         if self.target.held is not None:
             self._leap()
         (t, latents, _), rates = self.point, devices.get(self.state.watched)
@@ -172,12 +179,22 @@ class Run(NamedTuple):
     def emptied(self) -> Run:
         return Run(self.room, self.dtype)
 
-    def extended(self, chains: Chains, tuning: Tuning, most: int, length: int, report: Report, adapt: bool = False) -> tuple[Run, Tuning]:
+    def extended(
+        self,
+        chains: Chains,
+        tuning: Tuning,
+        most: int,
+        length: int,
+        report: Report,
+        adapt: bool = False,
+    ) -> tuple[Run, Tuning]:
         run = self
         while len(run.traces) < length:
             info, trace = chains.step(tuning, most)
             if adapt:
-                tuning = adaptation.after_step(tuning, info.acceptance_rate.mean(), settings.GAINS[0])
+                tuning = adaptation.after_step(
+                    tuning, info.acceptance_rate.mean(), settings.GAINS[0]
+                )
             run = run._replace(traces=(*run.traces, trace), infos=(*run.infos, info))
             if not len(run.traces) % run.thin:
                 t, *fields = chains.point

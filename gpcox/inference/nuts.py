@@ -38,13 +38,20 @@ def _warm_up(chains: Chains, tuning: Tuning, most: int, named: int, report: Repo
     return tuning
 
 
-def sample(fit: Gaussian, draws: int, rng: np.random.Generator, report: Report, dtype: Any) -> Draws:
+def sample(
+    fit: Gaussian, draws: int, rng: np.random.Generator, report: Report, dtype: Any
+) -> Draws:
     count, free = next(n for n in (4, 5, 3, 2, 1) if draws % n == 0), len(fit.centre.t)
-    first, named = max(draws // count, settings.LEAST_STEPS), free + len(fit.centre.problem.traits.watched)
+    first, named = (
+        max(draws // count, settings.LEAST_STEPS),
+        free + len(fit.centre.problem.traits.watched),
+    )
     chains = Chains(fit, devices.round_up(count), rng, nuts=True)  # any spare ones are not used
     affordable = settings.BUDGET / chains.cost / count / (first + settings.STEPS_AHEAD)
     most = int(np.clip(affordable, settings.LEAST_STEPS, settings.MOST_STEPS))
-    tuning = adaptation.init(fit.centre.t, fit.marginal.covariance, settings.NUTS_ACCEPTANCE[fit.wide])
+    tuning = adaptation.init(
+        fit.centre.t, fit.marginal.covariance, settings.NUTS_ACCEPTANCE[fit.wide]
+    )
     tuning = _warm_up(chains, tuning, most, named, report)
     run, retunes, length = Run(room=settings.LONGEST_RUN + first, dtype=dtype), 0, first
     while True:

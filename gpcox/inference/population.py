@@ -35,10 +35,13 @@ def _settle(chains: Chains, tuning: Tuning, report: Report) -> Tuning:
     return tuning
 
 
-def sample(fit: Gaussian, draws: int, rng: np.random.Generator, report: Report, dtype: Any) -> Draws:
+def sample(
+    fit: Gaussian, draws: int, rng: np.random.Generator, report: Report, dtype: Any
+) -> Draws:
     traits, free = fit.centre.problem.traits, len(fit.centre.t)
-    room = min(settings.POPULATION_VALUES // traits.width, draws // settings.DRAWS_A_CHAIN)
-    count, named = int(np.clip(room, *settings.CHAINS)), free + len(traits.watched)
+    wanted = convergence.least_effective(draws) * settings.CHAINS[free >= settings.MANY_PARAMETERS]
+    count = int(max(min(wanted, settings.POPULATION_VALUES / traits.width), settings.LEAST_CHAINS))
+    named = free + len(traits.watched)
     chains = Chains(fit, devices.round_up(count), rng, nuts=False)  # any spare ones are not used
     tuning = adaptation.init(fit.centre.t, fit.marginal.covariance, settings.ACCEPTANCE[fit.wide])
     tuning, first = _settle(chains, tuning, report), -(-draws // count)
@@ -50,7 +53,10 @@ def sample(fit: Gaussian, draws: int, rng: np.random.Generator, report: Report, 
         adapt = before is None or count >= settings.MANY_CHAINS  # no one chain sways its own step
         run, tuning = run.extended(chains, tuning, most, length, report, adapt)
         trace, infos = run.stacked(count)
-        rate, rough = float(infos.acceptance_rate.mean()), infos.diverging.mean() > settings.DIVERGENCES
+        rate, rough = (
+            float(infos.acceptance_rate.mean()),
+            infos.diverging.mean() > settings.DIVERGENCES,
+        )
         if before is not None:
             facts = convergence.measure(trace, named) | convergence.drift(before, trace, named)
             facts |= {"steps": count * length, "divergences": int(infos.diverging.sum())}

@@ -62,15 +62,17 @@ TABLE_ERROR = 0.15  # the share of the steps that its errors may cause to be rej
 TRUSTED_SPAN = 4.0  # sd of a parameter over which the mean's linear response to it is used
 
 # The population of short chains.
-CHAINS = (16, 128)  # more would each have to shed the Gaussian's error; fewer would hide a drift
-POPULATION_VALUES, DRAWS_A_CHAIN = 8_000_000, 6  # between those, memory and the draws limit them
+# Chains per effective draw. Each must shed the Gaussian's error, which speaks for few. But among
+# many parameters some always mix slowly, and then only independent starts give effective draws.
+CHAINS, MANY_PARAMETERS = (0.32, 0.85), 5
+POPULATION_VALUES, LEAST_CHAINS = 8_000_000, 16  # memory limits their number, down to this
 MANY_CHAINS = 64  # from here, their means give the effective sample size to a sixth
 SOLVED_STARTS = 16  # MGVI residuals, which show whether white noise would do for the other starts
 WHITE = 1.1  # it does if their whitened variance is under this
 SETTLING, SETTLING_STEPS = (2, 8), 2  # trajectories that find the step size, and their length
 STEADY = 0.8  # they end when it shrinks by no more than this
 BACK_OFF = 4.0  # a chain that has not yet moved tries steps this many times shorter
-FIRST_ROUND = 4  # trajectories, which only tune the chains
+FIRST_ROUND = 3  # trajectories, which only tune the chains
 CHANCE = 2.0  # standard errors of a drift that may be chance
 DRIFT = 0.2  # sd between rounds, beyond that; what is still to come is about half as much
 MEMORY = 0.7  # the correlation across a round, over which a drift could hide

@@ -84,7 +84,9 @@ class Whitening(NamedTuple):
         freedom = np.clip(1 - seen, 0, 0.99) @ root**2
         spread, root = np.linalg.cholesky(marginal.covariance), sharpness[modes, None] * root
         following = (source, marginal.response, marginal.leverage)
-        return cls(t, spread, t, span, gain, sharpness, *following, modes, root, freedom, fit.centre.energy)
+        return cls(
+            t, spread, t, span, gain, sharpness, *following, modes, root, freedom, fit.centre.energy
+        )
 
     def whiten(self, residuals: np.ndarray) -> np.ndarray:
         """The `z` of residuals drawn at the anchor."""

@@ -30,6 +30,7 @@ _CLEAR = 3.0  # nats of evidence for a pattern; chance gives this about once in 
 _SCATTERED = 2.5  # sd of extra scatter that call for noise; likewise
 _LONGEST = (2**13, 2**12)  # bins that are screened: for a series, and for a season or a map
 _FEWEST = 8  # bins along an axis, under which nothing can be told apart
+_CLEANINGS = 4  # times that a series is screened, each without the outliers of the last
 _EVENT_BINS = 4  # per event, in which their clumping is sought
 # Log-normal priors: the median, and the sd in logs. Lengths are in windows.
 _TREND = ((0.5, 1.0), (0.6, 0.5))  # scale and length: it outlasts a forecast, and may bend
@@ -44,7 +45,7 @@ class Findings(NamedTuple):
     varies: bool = False  # whether the rate changes, apart from any seasons
     layered: bool = False  # and on more than one scale
     excess: float = 0.0  # the variance of a bin's log rate given all others, if it is clear
-    wild: np.ndarray = np.zeros(0)  # by bin, how far out any outlier lies
+    wild: np.ndarray = np.zeros(0)  # by bin, how far out any outlier lies, in logs
 
 
 def choose(data: Any, options: Options) -> tuple[Options, str]:
@@ -62,8 +63,11 @@ def choose(data: Any, options: Options) -> tuple[Options, str]:
     changes = _noise(inputs, options, counts, periods, found)
     noisy = any(isinstance(f, Noise) for f in changes.get("likelihood", {}).values())
     stated = options.season is not None
-    if not stated or not any(isinstance(p, Season) for p in specification.periods(options.season)):
-        changes |= {"season": [Season(period) for period in periods], "drift": False}
+    given = specification.periods(options.season) if stated else periods
+    changes |= {
+        "season": [p if isinstance(p, Season) else Season(p) for p in given],
+        "drift": False,
+    }
     terms = specification.by_name(options.covariates)
     added = _regions(inputs, counts, terms, options) | _dates(counts, found, options, terms)
     rich = noisy or bool(periods) or found.layered
@@ -74,7 +78,7 @@ def choose(data: Any, options: Options) -> tuple[Options, str]:
         ("a lasting map and its changes", ndim > 1 and time is not None),
         *((f"a season of {period}", not stated) for period in periods),
         ("dates that stand out each year", "dates" in added),
-        ("an effect for each region", "region" in added),
+        ("effects of the regions", "region" in added),
         ("noise in each bin" + " with outliers" * bool(found.wild.any()), noisy),
     ]
     changes |= {"kernel": _kernel(counts, rich, short), "covariates": terms | added}
@@ -85,7 +89,7 @@ def _sentence(parts: list[str]) -> str:
     if not parts:
         return "The automatic model found no clear pattern, and is one smooth curve."
     listed = ", ".join(parts[:-1]) + " and " * (len(parts) > 1) + parts[-1]
-    return f"The automatic model holds {listed}."
+    return f"The automatic model found {listed}."
 
 
 def _kernel(counts: Counts, rich: bool, short: bool) -> Kernel | bool:
@@ -164,7 +168,11 @@ def _repeats(axis: Axis, period: str, step: str, series: Series, width: float) -
         return False
     # The stretch with the most events stands for a long series.
     totals = np.cumsum(np.r_[0, series.counts])
-    start = (totals[_LONGEST[1] :] - totals[: -_LONGEST[1]]).argmax() if totals[_LONGEST[1] :].size else 0
+    start = (
+        (totals[_LONGEST[1] :] - totals[: -_LONGEST[1]]).argmax()
+        if totals[_LONGEST[1] :].size
+        else 0
+    )
     periodogram = Periodogram(Series(*(a[start : start + _LONGEST[1]] for a in series)))
     background = periodogram.background()
     seasonal = periodogram.fit(background + periodogram.season(bins))[0]
@@ -177,15 +185,23 @@ def _screen(series: Series, periods: list[float]) -> Findings:
     if min(shape) < _FEWEST or not series.counts.any():
         return Findings()
     factor = math.ceil((math.prod(shape) / _LONGEST[len(shape) > 1]) ** (1 / len(shape)))
-    periodogram = Periodogram(series.pooled([factor] * len(shape)))
-    seasons = [s for p in periods if p > 2 * factor for s in periodogram.season(p / factor)]
-    free, spectrum = periodogram.fit(periodogram.background() + seasons)
-    lengths = np.outer(periodogram.lengths, [1, 0.58]).ravel()
+    series, wild, excess = series.pooled([factor] * len(shape)), np.zeros(1), 0.0
+    for _ in range(_CLEANINGS):  # outliers hide the lesser ones, and every other pattern
+        periodogram = Periodogram(series)
+        seasons = [s for p in periods if p > 2 * factor for s in periodogram.season(p / factor)]
+        free, spectrum = periodogram.fit(periodogram.background() + seasons)
+        if len(shape) > 1:
+            break
+        excess, new = periodogram.misses(spectrum)
+        if not new.any():
+            break
+        series, wild = (
+            series._replace(counts=(series.counts + 0.5 * (new != 0)) * np.exp(-new)),
+            wild + new,
+        )
+    lengths = np.outer(periodogram.lengths, [1, 0.58]).ravel()  # and halfway between them
     single = max(periodogram.fit([periodogram.smooth(n), *seasons])[0] for n in lengths)
     varies = max(free, single) - periodogram.fit(seasons)[0] > _CLEAR
-    if len(shape) > 1:
-        return Findings(varies, free - single > _CLEAR)
-    excess, wild = periodogram.misses(spectrum)
     return Findings(varies, free - single > _CLEAR, excess * (factor == 1), wild)
 
 

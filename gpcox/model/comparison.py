@@ -5,22 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from scipy.special import logsumexp
 
 from gpcox.data.counts import Counts
 from gpcox.model import guesses
 from gpcox.model.process import CoxProcess
-from gpcox.posterior.estimate import Estimate
+from gpcox.posterior import refits
 from gpcox.posterior.tables import places
-
-
-def _predict(model: CoxProcess, hidden: np.ndarray, options: Any) -> tuple[Any, Any, np.ndarray]:
-    """Fit without the `hidden` bins. Return the fit, and their expected counts and log scores."""
-    data = model.data
-    fit = model.with_data(data.without(hidden)).fit(**{"progress": False, **options})
-    expected = fit.collect(fit.expected(hidden))
-    density = fit.log_density(np.nan_to_num(data.counts[hidden]), expected)
-    return fit, expected, logsumexp(density, axis=0) - np.log(fit.draws)
 
 
 def _blocks(x: np.ndarray, count: int) -> np.ndarray:
@@ -66,7 +56,7 @@ def cross_validate(model: CoxProcess, folds: Any = 10, **options: Any) -> Any:
     folds = np.where(data.observed, folds, np.nan)
     scores = np.full(data.shape, np.nan)
     for fold in np.unique(folds[~np.isnan(folds)]):
-        scores[folds == fold] = _predict(model, folds == fold, options)[2]
+        scores[folds == fold] = refits.held_out(model, folds == fold, options)[2]
     values = {"fold": folds, "observed": data.counts, "log_score": scores}
     table = pd.DataFrame(places(data) | {key: value.ravel() for key, value in values.items()})
     return table.dropna(subset="fold").astype({"fold": int, "observed": int})
@@ -100,39 +90,3 @@ def compare(models: Mapping[str, Any], folds: Any = 5, **options: Any) -> Any:
         "se": gaps.std() * len(gaps) ** 0.5,
     }
     return pd.DataFrame(table).sort_values("log_score", ascending=False)
-
-
-def backtest(
-    model: CoxProcess, horizon: Any, origins: int = 8, level: float = 0.9, **options: Any
-) -> Any:
-    """Forecast each of the last `origins` stretches of `horizon` from the data before it.
-
-    Returns a row per forecast bin, with its `observed` count, the `expected` one, the predictive
-    interval from `low` to `high`, and the `log_score`. Covariates are taken as known ahead.
-    """
-    import pandas as pd
-
-    data, index = model.data, model.data.frame.time_for("A backtest")
-    cuts, axis = data.cuts[index], data.frame.axes[index]
-    steps = round(axis.length(horizon) / np.median(np.diff(cuts)))
-    if steps < 1 or origins < 1 or steps * origins > len(cuts) - 3:
-        raise ValueError(
-            f"{origins} forecasts of {steps} bins do not fit into {len(cuts) - 1} bins. "
-            "Use fewer origins, or a horizon of at least one bin."
-        )
-    period = np.searchsorted(cuts, data.centres[:, index]).reshape(data.bin_shape) - 1
-    period, where, tables = np.broadcast_to(period, data.shape), pd.DataFrame(places(data)), []
-    for origin in range(len(cuts) - 1 - steps * origins, len(cuts) - 1, steps):
-        hidden = period >= origin
-        fit, expected, scores = _predict(model, hidden, options)
-        low, high = Estimate(fit.sample_counts(expected, 0), "count").interval(level)
-        table = where[hidden.ravel()].assign(
-            origin=axis.decode([cuts[origin]])[0],
-            observed=data.counts[hidden],
-            expected=expected.mean(axis=0),
-            low=low,
-            high=high,
-            log_score=scores,
-        )
-        tables.append(table[(data.observed & (period < origin + steps))[hidden]])
-    return pd.concat(tables)

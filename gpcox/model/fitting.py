@@ -32,6 +32,7 @@ from gpcox.terms.summands import along
 METHODS = {"mgvi": methods.mgvi, "joint-mgvi": None, "map": methods.mode, "nuts": nuts.sample}
 MAX_DRAWS, MAX_VALUES = 100_000, 500_000_000  # the second is draws times cells
 _USUAL_VALUES = 6e7  # the default draws fall from 1,000 to 100 to keep under this
+_PRESSED = (1.5, 0.35)  # sd into a prior's tail, and the share left of the way to its bound
 _PRIOR_ONLY = 0.8  # a posterior sd over this share of the prior's means that the data say little
 
 
@@ -183,8 +184,21 @@ def _package(attempt: Attempt, method: str, seed: int, draws: Draws) -> Posterio
         chains=draws.chains,
         sample_stats=draws.stats,
         history=_history(spec, attempt.history),
-        diagnostics=Diagnostics.judge(method, prior_only, facts),
+        diagnostics=Diagnostics.judge(method, prior_only, _pressed(spec, draws.t), facts),
     )
+
+
+def _pressed(spec: Specification, t: np.ndarray) -> list[str]:
+    """The parameters that lie close to a bound of their prior, and far out in its tail."""
+
+    def pressed(index: int) -> bool:
+        prior, middle = spec.parameters.priors[index], np.median(t[:, index])
+        bound = prior.high if middle > 0 else prior.low
+        value, usual = prior.value(np.array([middle, 0.0]))
+        near = abs(bound - value) < _PRESSED[1] * abs(bound - usual)
+        return bool(abs(middle) > _PRESSED[0] and bound != 0 and near)
+
+    return [n for n in spec.parameters.free() if any(map(pressed, spec.parameters.slots(n)))]
 
 
 def _history(spec: Specification, steps: Any) -> dict[str, np.ndarray]:

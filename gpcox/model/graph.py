@@ -154,7 +154,8 @@ class Model(Module):
             likelihood, own = bind(m.likelihood, values), own * m.observed
             free = slots(m.likelihood)
             score, slopes = (
- likelihood.slopes(m.counts, own) if free else (likelihood.score(m.counts, own), ()))
+                likelihood.slopes(m.counts, own) if free else (likelihood.score(m.counts, own), ())
+            )
             scores.append(score.astype(eta.dtype) * m.observed)
             for index, slope in zip(slots(m.likelihood, True), slopes):
                 if index is not None:

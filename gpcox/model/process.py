@@ -15,7 +15,9 @@ import numpyro
 from gpcox.backend import cores
 from gpcox.backend.arrays import in_float64
 from gpcox.data.counts import Counts
+from gpcox.data.covariates import PerBin
 from gpcox.data.events import Events
+from gpcox.data.joined import joined
 from gpcox.kernels import Kernel
 from gpcox.model import automatic, fitting, starts, view
 from gpcox.model.layout import Layout
@@ -35,15 +37,18 @@ class CoxProcess:
     Args:
         data: `Events` or `Counts`, or by name several data sets of one rate. For those,
             `likelihood`, `dispersion`, `observation` and `bins` may be given by name too.
-        kernel: the GP's covariance. By default Matern 3/2; `False` leaves the GP out.
+        kernel: the GP's covariance; `True` is Matern 3/2, and `False` no GP. With one, the model
+            is exactly what is written. Without, gpcox chooses all that is left out (see `found`).
         intercept: the log of a rate per unit of the data's coordinates.
         covariates: by name, a value per bin, an xarray raster, a function of the coordinates, or
             a term such as `Factor`, `Smooth`, `Step`, `Varying` or `RegionEffect`.
         coefficients: priors for the covariates, by name.
-        season: a period, or a list of periods, each of which adds a seasonal term.
-        drift: whether the seasons may change their shape over time.
+        season: a period or a `Season`, a list of them, or `False` for none.
+        drift: with a kernel, whether the seasons may change their shape over time.
         group_kernel: the covariance of each group's deviation from the shared log rate.
-        likelihood: "poisson", "negative-binomial", "zero-inflated", "presence" or a `Likelihood`.
+        holidays: dates that share an effect, or by name several such sets.
+        likelihood: "poisson", "negative-binomial", "noise", "outliers", "zero-inflated",
+            "presence" or a `Likelihood`.
         dispersion: of the negative binomial, whose variance is `m + dispersion * m^2`.
         observation: a `Background`, `Delay`, `Detection` or other `Observer`, or a list of them.
         bins: for `Events`, the bins in which results are reported (see `Events.bin`).
@@ -118,6 +123,29 @@ class CoxProcess:
         binned = all(isinstance(part, Counts) for part in parts)
         options = dataclasses.replace(self._options, bins=None) if binned else self._options
         return CoxProcess(data, **vars(options))
+
+    def extended(self, new: Any, covariates: Mapping[str, Any] | None = None) -> CoxProcess:
+        """The same model with later rows in its first data set. See `Posterior.update`."""
+        source, given, options = (
+            self._specification.sources[0],
+            dict(covariates or {}),
+            self._description(),
+        )
+        data, terms = (
+            joined(source.data if source.events is None else source.events, new),
+            dict(options.covariates),
+        )
+        for name, term in terms.items():
+            for key, old in vars(term).items():
+                if isinstance(old, PerBin) and not old.lasting:
+                    longer = old.extended(name, data, given.pop(name, None))
+                    terms[name] = dataclasses.replace(term, **{key: longer})
+        if given:
+            raise ValueError(f"The model has no covariates {[*given]} with a value per bin.")
+        inputs = self._inputs
+        inputs = inputs | {source.name: data} if isinstance(inputs, dict) else data
+        changes = {"covariates": terms, "observation": self._options.observation}
+        return CoxProcess(inputs, **vars(options) | changes)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return rebuild, (self._given, self._options)

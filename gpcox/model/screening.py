@@ -46,7 +46,8 @@ class Periodogram:
     def __init__(self, series: Series) -> None:
         self.counts, expected = series.counts, series.expected + 1e-300
         ratio = self.counts / expected
-        level = np.where(expected > _LOGGED, np.log(ratio + 0.5 / expected), ratio - 1)
+        self.logged = expected > _LOGGED
+        level = np.where(self.logged, np.log(ratio + 0.5 / expected), ratio - 1)
         ends = (np.minimum(np.arange(n), np.arange(n)[::-1]) + 0.5 for n in level.shape)
         tapers = (np.sin(np.minimum(e / len(e) / _TAPERED, 1) * np.pi / 2) for e in ends)
         self.weights = expected / (expected + _PRECISE)
@@ -70,7 +71,10 @@ class Periodogram:
 
     def background(self) -> list[np.ndarray]:
         """Enough patterns to make up any spectrum without peaks."""
-        return [*map(self.smooth, self.lengths), *(np.exp(-self.lags / n) for n in self.lengths[1:])]
+        return [
+            *map(self.smooth, self.lengths),
+            *(np.exp(-self.lags / n) for n in self.lengths[1:]),
+        ]
 
     def season(self, period: float) -> list[np.ndarray]:
         orders = np.arange(1.0, min(period / 2, _HARMONICS) + 1e-6)
@@ -95,24 +99,23 @@ class Periodogram:
     def misses(self, spectrum: np.ndarray) -> tuple[float, np.ndarray]:
         """How the other bins of a series predict each one's log rate.
 
-        The usual squared miss, if counting is clearly not its cause; and each wild miss in sd.
-        Otherwise 0.
+        The usual squared miss, if counting is clearly not its cause; and each miss that is wild,
+        and larger than its neighbours', which it would drag along. Otherwise 0.
         """
         inverse, size = 1 / np.r_[spectrum[0], spectrum], len(self.level)
         # A gap takes its neighbours' level, and a mirror image keeps the ends from jumping.
-        seen = np.flatnonzero(self.weights > 1e-9)
-        level = np.interp(np.arange(size), seen, self.level[seen])
-        after = (self.shape[0] - size) // 2
+        seen, after = self.weights > 1e-9, (self.shape[0] - size) // 2
+        level = np.interp(np.arange(size), np.flatnonzero(seen), self.level[seen])
         level = np.pad(level, (self.shape[0] - size - after, after), "reflect")
         misses = scipy.fft.irfft(scipy.fft.rfft(level) * inverse, len(level)) / inverse.mean()
-        misses = misses[-size - after : -after][seen]
-        larger = self.counts[seen] * np.exp(np.clip(-misses, 0, 20))
-        usual = (np.median(abs(misses)) / 0.6745) ** 2
-        scores = np.zeros(size)
-        scores[seen] = misses / np.sqrt(np.maximum(usual, 1 / (larger + 0.5)))
+        misses = misses[-size - after : -after] * seen
+        usual = (np.median(abs(misses[seen])) / 0.6745) ** 2
+        larger = self.counts * np.exp(np.clip(-misses, 0, 20))
+        scores = abs(misses) / np.sqrt(np.maximum(usual, 1 / (larger + 0.5)))
+        beside = np.maximum(np.r_[0, scores[:-1]], np.r_[scores[1:], 0])
         counting = np.median(1 / (self.counts[seen] + 0.5))
         excess = float(usual - counting) * (usual > _BEYOND * counting)
-        return excess, np.where((abs(scores) > _WILD) & (self.weights > 1 / 3), scores, 0)
+        return excess, misses * ((scores > np.maximum(_WILD, beside)) & self.logged)
 
 
 def scatter(series: Series) -> float:

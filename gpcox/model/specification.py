@@ -271,9 +271,7 @@ def _likelihood(options: Options, name: str, inputs: Any, data: Counts) -> Likel
     if not isinstance(given, Likelihood):
         kind = str(given or "poisson").lower().replace("_", "-").replace(" ", "-")
         if kind not in NAMED:
-            raise ValueError(
-                f"likelihood={given!r} is unknown. Choose from {', '.join(NAMED)}."
-            )
+            raise ValueError(f"likelihood={given!r} is unknown. Choose from {', '.join(NAMED)}.")
         given = NAMED[kind]()
     if dispersion is not None:
         if not hasattr(given, "dispersion"):

@@ -195,6 +195,10 @@ class NegativeBinomial(Likelihood):
     def moments(self, mean: Array) -> tuple[Array, Array]:
         return mean, mean * (1 + self.dispersion * mean)
 
+    def factor(self, rng: np.random.Generator, counts: Array, mean: Array) -> Array:
+        """Draws of the gamma factor on each bin's mean, given its count."""
+        return rng.gamma(1 / self.dispersion + counts, 1 / (1 / self.dispersion + mean))
+
     def distribution(self, mean: Array) -> Any:
         return dist.NegativeBinomial2(mean, 1 / self.dispersion)
 
@@ -348,4 +352,3 @@ class Measurement(Module):
     likelihood: Likelihood
     counts: Array
     observed: Array
-

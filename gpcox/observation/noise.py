@@ -10,7 +10,13 @@ import numpy as np
 import numpyro.distributions as dist
 
 from gpcox.backend.arrays import Array, namespace
-from gpcox.observation.likelihoods import Likelihood, NegativeBinomial, Poisson, Presence, ZeroInflated
+from gpcox.observation.likelihoods import (
+    Likelihood,
+    NegativeBinomial,
+    Poisson,
+    Presence,
+    ZeroInflated,
+)
 from gpcox.priors.parameters import Parameters
 
 
@@ -18,21 +24,6 @@ class Noise(NegativeBinomial):
     """The negative binomial, with each bin's factor taken as a real part of its expected count."""
 
     automatic: ClassVar = {"dispersion": lambda: dist.LogNormal(math.log(0.02), 2.5)}
-
-    def parts(self) -> list[tuple[Any, NegativeBinomial]]:
-        """The kinds of bin, each with its share."""
-        return [(1.0, self)]
-
-    def chances(self, counts: Array, eta: Array) -> list[Array]:
-        """Of each kind, given a bin's count."""
-        return [1.0]
-
-    def factor(self, rng: np.random.Generator, counts: Array, mean: Array) -> Array:
-        """A draw of each bin's factor, given its count."""
-        (_, usual), *_, (_, wild) = 2 * self.parts()
-        ordinary = rng.random(mean.shape) < self.chances(counts, np.log(mean + 1e-300))[0]
-        size = 1 / np.where(ordinary, usual.dispersion, wild.dispersion)
-        return rng.gamma(size + counts, 1 / (size + mean))
 
 
 class Outliers(Noise):
@@ -55,6 +46,7 @@ class Outliers(Noise):
         return super().resolve(parameters, prefix)
 
     def parts(self) -> list[tuple[Any, NegativeBinomial]]:
+        """The two kinds of bin, each with its share."""
         wild = self.dispersion + self.outlier_dispersion
         return [
             (1 - self.outlier_share, NegativeBinomial(self.dispersion)),
@@ -66,9 +58,15 @@ class Outliers(Noise):
         return [xp.log(share) - part.energy(counts, eta) for share, part in self.parts()]
 
     def chances(self, counts: Array, eta: Array) -> list[Array]:
+        """Of each kind, given a bin's count."""
         usual, wild = self._logs(counts, eta)
         ordinary = 0.5 + 0.5 * namespace(usual).tanh((usual - wild) / 2)
         return [ordinary, 1 - ordinary]
+
+    def factor(self, rng: np.random.Generator, counts: Array, mean: Array) -> Array:
+        wild = rng.random(mean.shape) < self.chances(counts, np.log(mean + 1e-300))[1]
+        own = NegativeBinomial(self.dispersion + wild * self.outlier_dispersion)
+        return own.factor(rng, counts, mean)
 
     def energy(self, counts: Array, eta: Array) -> Array:
         return -namespace(counts, eta, self).logaddexp(*self._logs(counts, eta))

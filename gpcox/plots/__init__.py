@@ -9,8 +9,17 @@ from gpcox.plots.maps import (
     residual_map,
     uncertainty_map,
 )
-from gpcox.plots.series import component, draws, exceedance, forecast, prior_draws, rate, versus
-from gpcox.plots.validation import checks, dispersion, rescaling, residuals, zeros
+from gpcox.plots.series import (
+    component,
+    draws,
+    exceedance,
+    forecast,
+    prior_draws,
+    rate,
+    trend,
+    versus,
+)
+from gpcox.plots.validation import checks, dispersion, pairs, rescaling, residuals, zeros
 
 __all__ = [
     "checks",
@@ -26,12 +35,14 @@ __all__ = [
     "kernel",
     "mean_map",
     "padded",
+    "pairs",
     "prior_draws",
     "rate",
     "relative_risk_map",
     "rescaling",
     "residual_map",
     "residuals",
+    "trend",
     "uncertainty_map",
     "versus",
     "when",

@@ -11,6 +11,7 @@ from gpcox.plots.style import BLUE, GREY, INK, LEVELS, ORANGE, along, bands, can
 from gpcox.posterior.answers import Answers
 from gpcox.posterior.estimate import Estimate
 from gpcox.posterior.future import Forecast
+from gpcox.posterior.trend import seasons
 
 POINTS = 2000  # more than a figure can show
 
@@ -134,6 +135,15 @@ def rate(
     return _finish(fit, ax, x)
 
 
+def trend(fit: Answers, ax: Any = None, *, group: Any = None) -> Any:
+    """The trend without its seasons, over the data."""
+    ax = canvas(ax)
+    x, values = _curve(fit.lasting, ax, group)
+    _data(fit, ax, "bars", None, group)
+    bands(ax, x, values, LEVELS[:2], name="trend")
+    return _finish(fit, ax, x)
+
+
 def draws(fit: Answers, ax: Any = None, *, count: int = 12, group: Any = None) -> Any:
     """Single draws of the rate, over the data."""
     ax = canvas(ax)
@@ -177,6 +187,7 @@ def component(
     flat = bool(rings) and all(
         r and not any(r[i] for i in range(len(r)) if i != index) for r in rings
     )
+    flat = flat or name in seasons(fit)
     if index is None or (len(fit.grid.shape) > 1 and not flat):
         return maps.component_map(fit, name, ax, group)
     ax, x = canvas(ax), np.tile(np.mean(region.bounds, axis=1), (POINTS, 1))

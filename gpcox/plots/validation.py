@@ -48,6 +48,20 @@ def rescaling(result: Checks, ax: Any = None) -> Any:
     return ax
 
 
+def pairs(result: Checks, ax: Any = None) -> Any:
+    """Ripley's K of the events, over its mean in patterns simulated from the fit, and their range."""
+    if result.pairs is None:
+        raise ValueError("A K-function needs Events, with no exposure and no observer.")
+    ax, (radii, observed, simulated, step) = canvas(ax), result.pairs
+    mean = simulated.mean(axis=0) + step
+    low, high = (simulated.min(axis=0) + step) / mean, (simulated.max(axis=0) + step) / mean
+    ax.fill_between(radii, low, high, color=GREY, alpha=0.5, lw=0, label="95% envelope")
+    ax.plot(radii, (observed + step) / mean, color=BLUE, label="data")
+    ax.set(xlabel="distance", ylabel="K, over the fitted model's", xscale="log")
+    legend(ax)
+    return ax
+
+
 def residuals(fit: Answers, result: Checks, ax: Any = None) -> Any:
     """Pearson residuals against time, or their smoothed map."""
     if len(fit.grid.shape) > 1:
@@ -68,10 +82,13 @@ def checks(fit: Answers, figure: Any = None, result: Checks | None = None) -> An
 
         figure = plt.figure(figsize=(9, 6.5), layout="constrained")
     result = result or check(fit)
-    axes = figure.subplot_mosaic("ab;cc" if result.rescaled is None else "ab;cd")
+    more = "d" * (result.rescaled is not None) + "e" * (result.pairs is not None)
+    axes = figure.subplot_mosaic({0: "ab;cc", 1: f"ab;c{more}", 2: "aaabbb;ccddee"}[len(more)])
     dispersion(result, axes["a"])
     zeros(result, axes["b"])
     residuals(fit, result, axes["c"])
     if "d" in axes:
         rescaling(result, axes["d"])
+    if "e" in axes:
+        pairs(result, axes["e"])
     return np.array(list(axes.values()))

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from gpcox.data.counts import Counts
 from gpcox.data.events import Events
 from gpcox.data.future import future_bins
 from gpcox.data.windows import Window, mesh
-from gpcox.posterior import effects, future, totals
+from gpcox.posterior import effects, future, totals, trend
 from gpcox.posterior.estimate import Estimate, located
 from gpcox.posterior.fit import Covariates, Fit
 from gpcox.posterior.future import Forecast
@@ -93,10 +94,41 @@ class Answers(Fit):
         ratio = self.curve(points, group) / self.curve(points, reference)
         return dataclasses.replace(ratio, name=f"rate of {group} over {reference}", unit="times")
 
-    def slope(self, points: Any = None, group: Any = None, over: Any = None) -> Estimate:
-        """The rate's change per unit of time, over a span of `over` (by default 1% of the window).
+    @functools.cached_property
+    def lasting(self) -> Self:
+        """The fit without its seasons, holidays, short-lived variation and passing covariates.
 
-        `slope().probability(above=0)` is the probability that the rate is rising.
+        It keeps the average level, and gives every answer and figure for the trend.
+        """
+        return trend.lasting(self)
+
+    def trend(self, points: Any = None, group: Any = None) -> Estimate:
+        """The `lasting` rate at `points`, by default all over the window."""
+        return dataclasses.replace(self.lasting.curve(points, group), name="trend")
+
+    def growth_rate(self, at: Any = None, over: Any = None, group: Any = None) -> Estimate:
+        """The change in the log of the trend per unit of time, by default at the window's end.
+
+        It is measured `over` a span, by default a twentieth of the window, and over all space.
+        """
+        pick = functools.partial(self.pick, group=group, weights=self.shares[:, 0])
+        growth = trend.growth_rates(self.lasting, at, over, pick)
+        unit = self.data.frame.axes[self.data.frame.time_for("A growth rate")].unit
+        return Estimate(growth, "growth rate", f"per {unit or 'unit'}")
+
+    def doubling_time(self, at: Any = None, over: Any = None, group: Any = None) -> Estimate:
+        """At the `growth_rate`, and negative for halving. It has a use only if that sign is clear."""
+        growth = self.growth_rate(at, over, group)
+        return Estimate(np.log(2) / growth.draws, "doubling time", f"{growth.unit[4:]}s")
+
+    def season_peak(self, name: str | None = None) -> Estimate:
+        """When a season, by default the longest, is highest in the window's last period."""
+        return trend.season_peak(self, name)
+
+    def slope(self, points: Any = None, group: Any = None, over: Any = None) -> Estimate:
+        """The trend's change per unit of time, over a span of `over` (by default 1% of the window).
+
+        `slope().probability(above=0)` is the probability that the trend is rising.
         """
         axis, x = self.data.frame.time_for("A slope"), self._points(points)
         (low, high), time = self.data.window.bounds[axis], self.data.frame.axes[axis]
@@ -111,9 +143,8 @@ class Answers(Fit):
         for ends, shift in ((before, -span / 2), (after, span / 2)):
             ends[:, axis] += shift
             ends[inside, axis] = np.clip(ends[inside, axis], low, high)
-        change = (self.rate_at(after, group) - self.rate_at(before, group)) / (after - before)[
-            :, axis
-        ]
+        change = self.lasting.rate_at(after, group) - self.lasting.rate_at(before, group)
+        change /= (after - before)[:, axis]
         unit = f"{self.unit} per {time.unit or 'unit'}"
         return Estimate(change, "slope", unit, located(self.data.frame, x))
 
@@ -155,12 +186,12 @@ class Answers(Fit):
         return Estimate(above / below, "rate ratio")
 
     def peak(self, window: Any = None, group: Any = None) -> Estimate:
-        """The time at which the rate, averaged over space, is highest."""
+        """The time at which the trend, averaged over space, is highest."""
         axis, region = self.data.frame.time_for("The time of the peak"), self.region(window)
         grid, centres = self.grid.covering(region.bounds)
         cuts = [e if i == axis else e[[0, -1]] for i, e in enumerate(grid.edges)]
         bins = Counts.blank(self.data, cuts, region).replace(density=None)
-        rates, inside, shares = self.rates(bins), bins.volume.ravel() > 0, self.shares
+        rates, inside, shares = self.lasting.rates(bins), bins.volume.ravel() > 0, self.shares
 
         def highest(chunk: slice) -> np.ndarray:
             values = rates(chunk).reshape(-1, bins.rows, len(inside)) * inside

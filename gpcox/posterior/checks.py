@@ -15,7 +15,9 @@ from gpcox.data import censored
 from gpcox.observation.likelihoods import Likelihood, Poisson
 from gpcox.observation.noise import NAMED
 from gpcox.posterior.fit import Fit
+from gpcox.posterior.pairs import Pairs, pairs
 
+_MORE_ZEROS = 1.05  # times the expected empty bins; fewer would change no answer
 ALARM = 0.005  # the tail probability under which a check fails
 
 
@@ -28,6 +30,7 @@ class Checks:
     residuals: np.ndarray  # observed less expected counts, NaN where not observed
     variances: np.ndarray  # of those
     rescaled: np.ndarray | None  # sorted gaps between events, uniform if the model is right
+    pairs: Pairs | None  # Ripley's K of events, and of simulations
     p_values: dict[str, float]  # of a replica as extreme as the data
     problems: tuple[str, ...]
 
@@ -95,19 +98,27 @@ def _check(fit: Fit) -> Checks:
         problems.append(f"{lead} the fitted rate jumps from bin to bin to absorb noise. {remedy}")
     if "underdispersion" in failed:
         problems.append(f"{lead} counts are more regular than chance, so the bands are too wide.")
-    if "zeros" in failed:
+    if "zeros" in failed and zeros[0].mean() > _MORE_ZEROS * zeros[1].mean():
         problems.append(
             f"{lead} {zeros[0][0]} bins are empty, where it expects {zeros[1].mean():.0f}. "
             f"Mark bins that were not observed as NaN. {remedy}"
         )
-    if "rescaling" in failed and distance > 0.02:
+    near = pairs(fit)
+    if near is not None and (clumping := near.clumping):
+        unit = data.frame.axes[0].unit
+        problems.append(
+            f"Events clump more finely than the fitted rate: within {clumping[0]:.2g} "
+            f"{unit or 'unit'}s of each other there are {clumping[1]:.1f} times as many pairs as "
+            "it explains. Trust only totals over longer stretches, or count each clump once."
+        )
+    elif "rescaling" in failed and distance > 0.02:
         problems.append(
             "Events are not independent given the rate: they bunch or keep apart at short "
             f"lags. Count them in wider bins. {remedy}"
         )
     mean, variance = noise.moments(mean)
     residuals = np.where(seen, fit.data.counts - mean, np.nan)
-    return Checks(dispersion, zeros, residuals, variance, rescaled, p_values, tuple(problems))
+    return Checks(dispersion, zeros, residuals, variance, rescaled, near, p_values, tuple(problems))
 
 
 def typical_noise(fit: Fit) -> Likelihood:

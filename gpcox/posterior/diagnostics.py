@@ -57,7 +57,11 @@ class Diagnostics:
 
     @classmethod
     def judge(
-        cls, method: str, prior_only: Sequence[str], given: Mapping[str, float]
+        cls,
+        method: str,
+        prior_only: Sequence[str],
+        pressed: Sequence[str],
+        given: Mapping[str, float],
     ) -> Diagnostics:
         if method == "prior":
             return cls(True, (), ("These are draws from the prior.",), (), {})
@@ -69,6 +73,13 @@ class Diagnostics:
             found.append(_note(f"With {events}, the prior dominates the result."))
         if prior_only:
             found.append(_note(f"Mostly the prior determines: {', '.join(prior_only)}."))
+        if pressed:
+            found.append(
+                _note(
+                    f"Pressed against a bound of its prior: {', '.join(pressed)}. The data favour "
+                    "values beyond it, so give a wider prior before reading it or forecasting far."
+                )
+            )
         problems, notes = (tuple(text for bad, text in found if bad == side) for side in (1, 0))
         converged = facts["converged"] == 1 and facts.get("r_hat", 1) <= settings.R_HAT
         converged &= "drift" not in facts or convergence.settled(facts)

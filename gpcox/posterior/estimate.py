@@ -31,6 +31,10 @@ RESULTS = frozenset(
         "fold",
         "log_score",
         "origin",
+        "alarm",
+        "naive",
+        "naive_low",
+        "naive_high",
         "draw",
         "point",
     ]
@@ -149,6 +153,11 @@ class Estimate:
             low, high = back(middle - stretch * down), back(middle + stretch * up)
         return self._shown(low), self._shown(high)
 
+    def percent(self) -> Estimate:
+        """A ratio as a change in per cent."""
+        unit = "%" + self.unit.removeprefix("times").removeprefix(" the rate")
+        return dataclasses.replace(self, draws=100 * (self.draws - 1), unit=unit)
+
     def probability(self, above: Any) -> Any:
         """The probability of exceeding a value."""
         return (self.draws > (self.axis.encode([above]) if self.axis.dated else above)).mean(axis=0)
@@ -179,7 +188,10 @@ class Estimate:
         low, middle, high = map(show, quantiles(self.draws, [0.025, 0.5, 0.975]))
         if self.axis.dated and self.axis.unit == "year":
             low, middle, high = (date[:10] for date in (low, middle, high))
-        return f"{self.name}: {middle} {self.unit}".rstrip() + f" (95% interval {low} to {high})"
+        return (
+            f"{self.name}: {middle} {self.unit}".rstrip().replace(" %", "%")
+            + f" (95% interval {low} to {high})"
+        )
 
     def _repr_html_(self) -> str | None:
         return self.to_frame()._repr_html_() if self.draws.ndim > 1 else None

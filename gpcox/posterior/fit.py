@@ -18,6 +18,7 @@ from gpcox.data.counts import Counts
 from gpcox.data.events import Events
 from gpcox.data.grid import Grid
 from gpcox.observation.likelihoods import Likelihood
+from gpcox.observation.noise import Noise
 from gpcox.observation.predictor import Sum
 from gpcox.observation.source import Source
 from gpcox.observation.support import Canvas, Support
@@ -226,9 +227,26 @@ class Fit:
 
         return sample
 
+    def own_expected(self) -> Sampler:
+        """As `expected`, times each observed bin's own factor if the likelihood has one."""
+        expected, seen = self.expected(), self.data.observed
+        if not isinstance(self.sources[0].likelihood, Noise):
+            return expected
+
+        def sample(chunk: Any) -> np.ndarray:
+            mean, noise = expected(chunk), self.likelihood(1 + seen.ndim, chunk)
+            rng = np.random.default_rng([self.seed, 7, np.arange(self.draws)[chunk][0]])
+            factor = noise.factor(rng, np.where(seen, self.data.counts, 0), mean)  # type: ignore[attr-defined]
+            return mean * np.where(seen, factor, 1)
+
+        return sample
+
     def expected_counts(self) -> np.ndarray:
-        """The expected count in each bin, observed or not: (draws, *counts.shape)."""
-        return self.collect(self.expected(), self.data.counts.size)
+        """The expected count in each bin, observed or not: (draws, *counts.shape).
+
+        Under `Noise`, an observed bin's includes that bin's own effect.
+        """
+        return self.collect(self.own_expected(), self.data.counts.size)
 
     def likelihood(self, ndim: int, draws: Any = slice(None)) -> Likelihood:
         """The likelihood, ready for arrays of `ndim` axes with the draws on the first."""
@@ -248,7 +266,7 @@ class Fit:
 
     def predictive_counts(self, seed: int = 0) -> np.ndarray:
         """Counts simulated from each draw: (draws, *counts.shape)."""
-        return self.sample_counts(self.expected_counts(), seed)
+        return self.sample_counts(self.collect(self.expected(), self.data.counts.size), seed)
 
     def pick(self, values: np.ndarray, group: Any, weights: Any = 1.0) -> np.ndarray:
         """From (draws, groups, ...), one group or the weighted sum of all."""

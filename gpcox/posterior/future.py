@@ -65,19 +65,17 @@ def forecast(fit: Fit, bins: Counts, covariates: Covariates, seed: int) -> Forec
 def nowcast(fit: Fit, seed: int) -> Forecast:
     data, source, rng = fit.data, fit.sources[0], np.random.default_rng([fit.seed, 5, seed])
     likelihood = fit.likelihood(1 + len(data.shape))
-    if [type(o) for o in source.observers] != [Delay] or type(likelihood) not in (
-        Poisson,
-        NegativeBinomial,
+    if [type(o) for o in source.observers] != [Delay] or not isinstance(
+        likelihood, Poisson | NegativeBinomial
     ):
         raise ValueError(
             "A nowcast needs Poisson or negative binomial counts with observation=gpcox.Delay(...)."
         )
-    rates, seen = fit.rates(), fit.expected_counts() * data.observed
+    rates, seen = fit.rates(), fit.collect(fit.expected()) * data.observed
     expected = fit.collect(lambda chunk: rates(chunk) * data.effort, seen[0].size)
     missing, counts = np.maximum(expected - seen, 0), np.where(data.observed, data.counts, 0)
     if isinstance(likelihood, NegativeBinomial):  # the reports so far tell of the bin's own factor
-        size = 1 / likelihood.dispersion
-        missing *= rng.gamma(size + counts, 1 / (size + seen))
+        missing *= likelihood.factor(rng, counts, seen)
     return Forecast.of(data, expected, counts.astype(int) + Poisson().sample(rng, missing))
 
 

@@ -5,7 +5,7 @@ import html
 import os
 from typing import Any
 
-from gpcox.posterior import checks, diagnostics, evidence, export, tables
+from gpcox.posterior import checks, diagnostics, evidence, export, refits, tables
 from gpcox.posterior.answers import Answers
 
 
@@ -19,6 +19,27 @@ class Posterior(Answers):
     def to_frame(self, level: float = 0.95) -> Any:
         """A pandas row per bin: its place, observed and expected counts, and the rate's band."""
         return tables.to_frame(self, level)
+
+    def by_group(self, level: float = 0.95) -> Any:
+        """A pandas row per group: its events, its mean rate, that over all groups', and its growth."""
+        return tables.by_group(self, level)
+
+    def alarms(self, last: int = 1, false_alarm: float = 0.01) -> Any:
+        """How surprising the `last` bins are, by a fit to the earlier ones alone.
+
+        A pandas row per bin has the `probability` of a count at least as high. It is an `alarm` if
+        that is at most `false_alarm`, which so bounds the share of usual bins that raise one.
+        """
+        return refits.alarms(self, last, false_alarm)
+
+    def update(self, new: Any, covariates: Any = None, **options: Any) -> "Posterior":
+        """Fit again with later rows: `Events`, `Counts`, or just the counts of the next bins.
+
+        New counts replace old ones in the same bins. `covariates` gives those that have a value
+        per bin, for the new rows. `options` go to `fit`.
+        """
+        model = refits.model_of(self).extended(new, covariates)
+        return model.fit(**{"method": self.method, "seed": self.seed} | options)
 
     def to_xarray(self, level: float = 0.95) -> Any:
         """The columns of `to_frame` as an xarray Dataset in the shape of the counts."""

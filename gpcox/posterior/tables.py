@@ -8,6 +8,8 @@ import numpy as np
 from gpcox.data import labels
 from gpcox.data.counts import Counts
 from gpcox.data.windows import midpoints
+from gpcox.observation.noise import Noise
+from gpcox.posterior import totals, trend
 from gpcox.posterior.estimate import Estimate, apart, quantiles
 from gpcox.posterior.fit import Fit
 
@@ -44,7 +46,8 @@ def _columns(fit: Fit, level: float) -> dict[str, np.ndarray]:
     step = max(1, BLOCK // fit.draws)
     blocks = [summarise(slice(first, first + step)) for first in range(0, size, step)]
     mean, low, high = np.hstack(blocks).reshape(3, *fit.data.shape)
-    expected = fit.average(fit.expected()) if fit.sources[0].observers else mean * fit.data.effort
+    plain = not (fit.sources[0].observers or isinstance(fit.sources[0].likelihood, Noise))
+    expected = mean * fit.data.effort if plain else fit.average(fit.own_expected())
     expected = np.where(np.isnan(fit.data.exposure), np.nan, expected)
     band = {"rate": mean, "rate_low": low, "rate_high": high}
     return {"observed": fit.data.counts, "expected": expected} | {
@@ -76,6 +79,23 @@ def to_xarray(fit: Fit, level: float) -> Any:
         coords = {"group": labels.column(data.groups)} | coords
     values = {name: (list(coords), column) for name, column in _columns(fit, level).items()}
     return xr.Dataset(values, coords, {"rate_unit": fit.unit, "level": level})
+
+
+def by_group(fit: Any, level: float) -> Any:
+    import pandas as pd
+
+    if fit.data.groups is None:
+        raise ValueError("These data have no groups. Give groups= to Events or Counts.")
+    rates = totals.mean_rates(fit, None, None)
+    average = rates @ fit.shares / fit.shares.sum()
+    found = {"rate": rates, "relative": rates / average}
+    if fit.data.frame.time is not None:
+        found["growth"] = trend.growth_rates(fit.lasting, None, None, np.asarray)
+    table = {"observed": np.nansum(fit.data.counts.reshape(fit.data.rows, -1), axis=1).astype(int)}
+    for name, draws in found.items():
+        low, high = (estimate := Estimate(draws, name)).interval(level)
+        table |= {name: estimate.median, f"{name}_low": low, f"{name}_high": high}
+    return pd.DataFrame(table, pd.Index(labels.column(fit.data.groups), name="group"))
 
 
 def parameter_rows(fit: Fit) -> dict[str, list[float]]:

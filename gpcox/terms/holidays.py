@@ -76,7 +76,9 @@ class Days(Block):
                 (months + np.timedelta64(int(d[:2]) - 1, "M")) + (int(d[3:]) - 1) * _DAY
                 for d in self.dates
             ]
-        shares = [np.diff(_elapsed(axis, days, [low, high]), axis=0) / (high - low) for days in sets]
+        shares = [
+            np.diff(_elapsed(axis, days, [low, high]), axis=0) / (high - low) for days in sets
+        ]
         return Placed(Dense(np.round(shares, 4)), False)
 
 

@@ -27,7 +27,7 @@ from gpcox.terms.trends import along, profile
 _PRIORS = {  # the median, and the sd in logs
     "scale": (0.2, 1.3),
     "smoothness": (1.1, 0.3),  # 0.5 is nearly a value of its own for each phase, and 2 a sine
-    "drift": (0.07, 1.0),  # a shape then lasts for some hundred periods
+    "drift": (0.05, 0.8),  # a shape then lasts for some hundred periods
 }
 _MOST_PHASES = (366, 168)  # for counts, each day of the year; for events, each hour of the week
 _MOST_STAGES = 24  # shapes across the window; a drift is slow, so more would add nothing
