@@ -29,6 +29,12 @@ def _starts(solved: Array, count: int, fit: Gaussian, whitening: Whitening, rng:
     return np.vstack([solved, whitening.whiten(fit.residuals(rng, count - len(solved)).x)])
 
 
+def usual_acceptance(info: Info) -> float:
+    """Without the worst few chains, which no step size would suit."""
+    rates = np.sort(info.acceptance_rate.reshape(len(info.moved), -1).mean(axis=1))
+    return float(rates[int(settings.UNRULY * len(rates)) :].mean())
+
+
 class Chains:
     """The one owner of the chains' state. They share their coordinates and their tuning."""
 
@@ -152,7 +158,7 @@ class Chains:
 
     def rescue(self, stuck: Array) -> None:
         """Restart from others any chains that began where the Gaussian is badly wrong."""
-        lost = stuck | ~np.isfinite(devices.get(self.state.excess))
+        lost = np.resize(stuck, self.count) | ~np.isfinite(devices.get(self.state.excess))
         if lost.any():
             healthy = np.flatnonzero(~lost | lost.all())
             source = np.where(lost, self.rng.choice(healthy, self.count), range(self.count))
@@ -193,7 +199,7 @@ class Run(NamedTuple):
             info, trace = chains.step(tuning, most)
             if adapt:
                 tuning = adaptation.after_step(
-                    tuning, info.acceptance_rate.mean(), settings.GAINS[0]
+                    tuning, usual_acceptance(info), settings.GAINS[0]
                 )
             run = run._replace(traces=(*run.traces, trace), infos=(*run.infos, info))
             if not len(run.traces) % run.thin:

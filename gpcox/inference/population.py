@@ -15,7 +15,7 @@ import numpy as np
 from gpcox.backend import devices
 from gpcox.inference import adaptation, convergence, settings
 from gpcox.inference.adaptation import Tuning
-from gpcox.inference.chains import Chains, Run
+from gpcox.inference.chains import Chains, Run, usual_acceptance
 from gpcox.inference.gaussian import Gaussian
 from gpcox.inference.problem import Draws, Report
 
@@ -26,7 +26,7 @@ def _settle(chains: Chains, tuning: Tuning, report: Report) -> Tuning:
     for turn in range(settings.SETTLING[1]):
         info = chains.step(tuning, settings.SETTLING_STEPS, sizes)[0]
         old, lost = tuning.step, lost & ~info.moved
-        tuning = adaptation.after_step(tuning, info.acceptance_rate.mean(), 1.0)
+        tuning = adaptation.after_step(tuning, usual_acceptance(info), 1.0)
         sizes = np.where(lost, sizes / settings.BACK_OFF, 1)
         report("settling the chains")
         if turn + 1 >= settings.SETTLING[0] and tuning.step > settings.STEADY * old:
@@ -42,8 +42,12 @@ def sample(
     wanted = convergence.least_effective(draws) * settings.CHAINS[free >= settings.MANY_PARAMETERS]
     count = int(max(min(wanted, settings.POPULATION_VALUES / traits.width), settings.LEAST_CHAINS))
     named = free + len(traits.watched)
+    # A flat marginal must not scatter the starts more widely than the prior does.
+    variances, axes = np.linalg.eigh(fit.marginal.covariance)
+    covariance = axes * np.minimum(variances, 1) @ axes.T
+    fit = fit._replace(marginal=fit.marginal._replace(covariance=covariance))
     chains = Chains(fit, devices.round_up(count), rng, nuts=False)  # any spare ones are not used
-    tuning = adaptation.init(fit.centre.t, fit.marginal.covariance, settings.ACCEPTANCE[fit.wide])
+    tuning = adaptation.init(fit.centre.t, covariance, settings.ACCEPTANCE[fit.wide])
     tuning, first = _settle(chains, tuning, report), -(-draws // count)
     run = Run(room=max(first, int(settings.KEPT_VALUES / 2 / count / traits.size)), dtype=dtype)
     before, length, first = None, settings.FIRST_ROUND, max(first, settings.FIRST_ROUND)
@@ -53,10 +57,7 @@ def sample(
         adapt = before is None or count >= settings.MANY_CHAINS  # no one chain sways its own step
         run, tuning = run.extended(chains, tuning, most, length, report, adapt)
         trace, infos = run.stacked(count)
-        rate, rough = (
-            float(infos.acceptance_rate.mean()),
-            infos.diverging.mean() > settings.DIVERGENCES,
-        )
+        rate, rough = usual_acceptance(infos), infos.diverging.mean() > settings.DIVERGENCES
         if before is not None:
             facts = convergence.measure(trace, named) | convergence.drift(before, trace, named)
             facts |= {"steps": count * length, "divergences": int(infos.diverging.sum())}
@@ -71,7 +72,10 @@ def sample(
                 length = math.ceil(length * growth)
                 continue
         # These draws still carry their start, or mix too slowly, so they only tune the next round.
-        tuning = adaptation.stricter(tuning, rate) if rough else tuning
+        chains.rescue(stuck := ~infos.moved.any(axis=1) & infos.diverging.any(axis=1))
+        allowed = settings.DIVERGENCES * (settings.EARLY_DIVERGENCES if before is None else 1)
+        if infos.diverging[~stuck].sum() > allowed * infos.diverging.size:
+            tuning = adaptation.stricter(tuning, rate)
         tuning = adaptation.lengthened(tuning, trace, named, rate)
         tuning = chains.adopt(adaptation.after_window(tuning, trace[:, length // 2 :, :free]))
         length = math.ceil(length * settings.GROWTH[0]) if tuning.fixed else first

@@ -42,6 +42,8 @@ class Traits:
     sheet: bool  # whether, if not, the shear can flatten it
     watched: tuple[int, ...]  # the latents that stand for named coefficients
     held: tuple[int, ...]  # pairs of latents, a size and a place, that only leaps can move
+    groups: int  # that share no bin
+    grouped: tuple[tuple[int, int], ...]  # ranges of latents that are theirs, one after another
     noise_parameters: tuple[int, ...]  # the parameters of the likelihoods
 
 

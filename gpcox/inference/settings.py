@@ -16,6 +16,9 @@ BLOCK_SIZES = (
     (512, 1024),
     512,
 )  # it pays up to: (width over, size), (bins over, size)
+MANY_GROUPS = 4  # from here, each group has a block of its own, if one block cannot hold all
+GROUP_BLOCK = (24, 2_000_000)  # its size may always be the first; entries in all, beyond that
+SHARED_BLOCK = 256  # latents that the groups share, each of which is linked to all of theirs
 ROUGH_BLOCK = 512  # far from the optimum, a block serves only a solve or two
 STALE = (2.0, 0.7)  # the change in the log metric that calls for a new block: far, and near
 
@@ -72,6 +75,8 @@ WHITE = 1.1  # it does if their whitened variance is under this
 SETTLING, SETTLING_STEPS = (2, 8), 2  # trajectories that find the step size, and their length
 STEADY = 0.8  # they end when it shrinks by no more than this
 BACK_OFF = 4.0  # a chain that has not yet moved tries steps this many times shorter
+UNRULY = 0.02  # the share of the chains that the step size is not tuned for
+EARLY_DIVERGENCES = 3  # times the verdict's share are allowed while the starts wear off
 FIRST_ROUND = 3  # trajectories, which only tune the chains
 CHANCE = 2.0  # standard errors of a drift that may be chance
 DRIFT = 0.2  # sd between rounds, beyond that; what is still to come is about half as much

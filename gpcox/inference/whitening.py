@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import scipy.linalg
 
 from gpcox.backend.arrays import Array, namespace, with_columns
 from gpcox.inference import settings
 from gpcox.inference.gaussian import Gaussian
 from gpcox.inference.problem import Jacobian, Problem
+from gpcox.inference.root import Root
 from gpcox.inference.table import Table
 
 
@@ -68,7 +68,7 @@ class Whitening(NamedTuple):
     response: Array  # and this is what that misses, to first order in t
     leverage: Array  # of t on the log of the gain
     modes: Array
-    root: Array
+    root: Root
     freedom: Array  # the share of each whitened mode of the block that answers to the prior
     baseline: Array  # the energy at the anchor, less which single precision can hold the excess
 
@@ -81,8 +81,8 @@ class Whitening(NamedTuple):
         source = mean * information / scale
         span = settings.TRUSTED_SPAN * np.sqrt(np.diag(marginal.covariance))
         seen = (1 / diagonal[modes] - 1) / np.maximum(information[modes] - 1, 1e-9)
-        freedom = np.clip(1 - seen, 0, 0.99) @ root**2
-        spread, root = np.linalg.cholesky(marginal.covariance), sharpness[modes, None] * root
+        freedom = root.squared().transpose(np.clip(1 - seen, 0, 0.99))
+        spread, root = np.linalg.cholesky(marginal.covariance), root.scaled(sharpness[modes])
         following = (source, marginal.response, marginal.leverage)
         return cls(
             t, spread, t, span, gain, sharpness, *following, modes, root, freedom, fit.centre.energy
@@ -91,9 +91,7 @@ class Whitening(NamedTuple):
     def whiten(self, residuals: np.ndarray) -> np.ndarray:
         """The `z` of residuals drawn at the anchor."""
         z = residuals * self.sharpness
-        z[:, self.modes] = scipy.linalg.solve_triangular(
-            self.root, z[:, self.modes].T, check_finite=False
-        ).T
+        z[:, self.modes] = self.root.solve(z[:, self.modes])
         return z
 
     def parameters(self, u: Array) -> Array:
@@ -111,7 +109,7 @@ class Whitening(NamedTuple):
         room = 1 / xp.sqrt(1 + (shrink - 1) * self.freedom)
         inner = z.take(self.modes, -1) * room
         lean = boosted * width * self.source
-        white = with_columns(z.copy(), self.modes, inner @ self.root.T)
+        white = with_columns(z.copy(), self.modes, self.root.apply(inner))
         white += lean
         white += (self.span * bend) @ self.response
         return _Parts(width * white, free, width, lean, shrink, room, inner, bend)
@@ -175,7 +173,7 @@ class Whitening(NamedTuple):
         by_own = scale * jacobian.transpose(-score)
         by_xi = xi + by_own
         by_white = parts.width * by_xi
-        by_inner = by_white.take(self.modes, -1) @ self.root
+        by_inner = self.root.transpose(by_white.take(self.modes, -1))
         by_log_lean = by_white * parts.lean
         by_log_shrink = (1 - by_inner * parts.inner) * parts.room**2 * parts.shrink * self.freedom
         by_log_width = by_xi * xi + by_log_lean - 1

@@ -31,6 +31,7 @@ _SCATTERED = 2.5  # sd of extra scatter that call for noise; likewise
 _LONGEST = (2**13, 2**12)  # bins that are screened: for a series, and for a season or a map
 _FEWEST = 8  # bins along an axis, under which nothing can be told apart
 _CLEANINGS = 4  # times that a series is screened, each without the outliers of the last
+_MOST_BINS, _PHASES = 12_000, (24, 8)  # for events that clump: in all, and across a season
 _EVENT_BINS = 4  # per event, in which their clumping is sought
 # Log-normal priors: the median, and the sd in logs. Lengths are in windows.
 _TREND = ((0.5, 1.0), (0.6, 0.5))  # scale and length: it outlasts a forecast, and may bend
@@ -62,7 +63,13 @@ def choose(data: Any, options: Options) -> tuple[Options, str]:
     found = _screen(series, lengths)
     changes = _noise(inputs, options, counts, periods, found)
     noisy = any(isinstance(f, Noise) for f in changes.get("likelihood", {}).values())
-    stated = options.season is not None
+    stated, hidden = options.season is not None, []
+    if time is not None and isinstance(first, Events) and changes["likelihood"][name] is not None:
+        # A likelihood other than Poisson's sees only the bins, and no season finer than they are.
+        cuts = first.bin(specification.own(changes["bins"], name, inputs)).cuts[time]
+        least = _LEAST_BINS * np.median(np.diff(cuts)) * (changes["likelihood"][name] != "poisson")
+        hidden = [p for p in periods if counts.frame.axes[time].length(p) < least and not stated]
+        periods = [period for period in periods if period not in hidden]
     given = specification.periods(options.season) if stated else periods
     changes |= {
         "season": [p if isinstance(p, Season) else Season(p) for p in given],
@@ -82,7 +89,9 @@ def choose(data: Any, options: Options) -> tuple[Options, str]:
         ("noise in each bin" + " with outliers" * bool(found.wild.any()), noisy),
     ]
     changes |= {"kernel": _kernel(counts, rich, short), "covariates": terms | added}
-    return dataclasses.replace(options, **changes), _sentence([w for w, on in words if on])
+    text = _sentence([phrase for phrase, present in words if present])
+    text += "".join(f" A season of {period} needs finer bins= to be fitted." for period in hidden)
+    return dataclasses.replace(options, **changes), text
 
 
 def _sentence(parts: list[str]) -> str:
@@ -224,9 +233,20 @@ def _noise(
         share = min(_UNSEEN * (wild + 1) / len(found.wild), _MOST_WILD) if wild else 0.0
         likelihoods[name] = (Outliers(prior, share) if wild else Noise(prior)) if noisy else given
         if noisy and isinstance(data, Events) and bins[name] is None and len(counts.cuts) == 1:
-            bins[name] = next((_CALENDAR[p] for p in _CALENDAR if p in periods), None)
+            bins[name] = _step(counts, periods)
     stated = any(value is not None for value in bins.values())
     return {"likelihood": likelihoods, "bins": bins if stated else None}
+
+
+def _step(counts: Counts, periods: Any) -> Any:
+    """Bins that show the shortest season that they can, without being too many."""
+    axis, span = counts.frame.axes[0], np.ptp(counts.window.bounds[0])
+    for period in sorted(periods, key=axis.length):
+        own = [_CALENDAR[period]] if isinstance(period, str) and period in _CALENDAR else []
+        for step in [*own, *(axis.length(period) / phases for phases in _PHASES)]:
+            if span / axis.length(step) < _MOST_BINS:
+                return step if axis.length(step) < np.median(np.diff(counts.cuts[0])) else None
+    return None
 
 
 def _scattered(data: Events | Counts) -> bool:

@@ -31,7 +31,7 @@ from gpcox.terms.summands import along
 
 METHODS = {"mgvi": methods.mgvi, "joint-mgvi": None, "map": methods.mode, "nuts": nuts.sample}
 MAX_DRAWS, MAX_VALUES = 100_000, 500_000_000  # the second is draws times cells
-_USUAL_VALUES = 6e7  # the default draws fall from 1,000 to 100 to keep under this
+_USUAL_VALUES = 3e7  # the default draws fall from 1,000 to 100 to keep under this
 _PRESSED = (1.5, 0.35)  # sd into a prior's tail, and the share left of the way to its bound
 _PRIOR_ONLY = 0.8  # a posterior sd over this share of the prior's means that the data say little
 

@@ -74,6 +74,8 @@ class Model(Module):
             sheet=not (linear or held or any(predictor.stages for predictor in predictors)),
             held=tuple(held),
             watched=tuple(watched),
+            groups=max(basis.copies for basis in bases),
+            grouped=tuple(e for b, e in zip(bases, itertools.pairwise(ends)) if b.copies > 1),
             noise_parameters=tuple(slots(measurements)),
         )
         return cls(bases, kernels, tuple(priors), predictors, measurements, outputs, traits)
