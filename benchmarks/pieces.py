@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import numpyro.distributions as dist
+import pandas as pd
 import references
 import shapely
 
@@ -135,12 +136,54 @@ def two_data_sets(rng):
     return CoxProcess(data, kernel(), grain=1, bins=48)
 
 
+def holidays(rng):
+    days = pd.date_range("2024-03-01", periods=49)
+    counts = rng.poisson(20 * WAVE * np.where(np.arange(48) % 11 == 3, 0.5, 1))
+    return CoxProcess(Counts(counts, days), kernel(), holidays=days[3::11], grain=1)
+
+
+def season_with_noise(rng):
+    """The automatic model, as are the rest."""
+    week = np.arange(156)
+    level = 3.5 + np.sin(week / 8.3) + np.cumsum(rng.normal(0, 0.07, 156))
+    counts = rng.poisson(np.exp(level) * rng.gamma(25, 1 / 25, 156))
+    return CoxProcess(Counts(counts, pd.date_range("2020", periods=157, freq="7D")))
+
+
+def season_with_outliers(rng):
+    level = np.cumsum(rng.normal(0, 0.03, 140)) + 0.3 * (np.arange(140) % 7 < 2)
+    counts = rng.poisson(200 * np.exp(level) * np.where(np.arange(140) % 45 == 9, 3, 1))
+    return CoxProcess(Counts(counts, pd.date_range("2020", periods=141)))
+
+
+def many_groups(rng):
+    own = np.cumsum(rng.normal(0, 0.08, (30, 48)), axis=1) + rng.normal(2.5, 0.6, (30, 1))
+    return CoxProcess(Counts(rng.poisson(WAVE * np.exp(own)), EDGES, groups=range(30)), grain=1)
+
+
+def regions(rng):
+    square, seeds = shapely.box(0, 0, 1, 1), shapely.MultiPoint(rng.random((60, 2)))
+    parts = shapely.intersection(list(shapely.voronoi_polygons(seeds).geoms), square)
+    x, y = shapely.get_coordinates(shapely.centroid(parts)).T
+    expected = rng.uniform(10, 80, 60)
+    counts = rng.poisson(expected * rng.lognormal(0.5 * np.sin(6 * x) * np.cos(5 * y), 0.2))
+    return CoxProcess(Counts.in_regions(counts, list(parts), expected=expected))
+
+
+def space_and_time(rng):
+    x, y, t = np.meshgrid(*(np.linspace(0, 1, n) for n in (7, 7, 8)), indexing="ij")
+    level = 1.5 + np.sin(7 * x) * np.cos(5 * y) + 0.5 * t + 0.4 * np.sin(8 * x + 7 * t - 6 * y)
+    edges = tuple(np.arange(n + 1.0) for n in level.shape)
+    return CoxProcess(Counts(rng.poisson(np.exp(level)), edges), grain=1)
+
+
 PIECES = {
     f.__name__: f
     for f in (
         *(factor, shrunk_factor, smooth, known_step, unknown_step, varying, one_group),
         *(region_effect, effort, transects, known_background, measured_background, known_delay),
-        *(fitted_delay, presence, zero_inflated, censored, two_data_sets),
+        *(fitted_delay, presence, zero_inflated, censored, two_data_sets, holidays),
+        *(season_with_noise, season_with_outliers, many_groups, regions, space_and_time),
     )
 }
 
@@ -158,12 +201,12 @@ def exact(name):
     model = build(name)
     with jax.enable_x64(True):
         sampler = NUTS(model, target_accept_prob=0.9, init_strategy=init_to_median)
-        mcmc = MCMC(sampler, num_warmup=500, num_samples=5000, progress_bar=False)
+        mcmc = MCMC(sampler, num_warmup=500, num_samples=3000, progress_bar=False)
         mcmc.run(jax.random.key(0))
     draws, posterior = jax.tree.map(np.asarray, mcmc.get_samples()), {}
     draws["expected"] = draws["expected"][:, model.data.informative]
     for key in ["expected", *model.prior(1).free]:
-        logs = key.endswith(("expected", "scale", "background"))
+        logs = key.endswith(("expected", "scale", "background", "dispersion", "drift", "smoothness"))
         values = np.log(draws[key]) if logs else draws[key]
         figures = [values.mean(0), values.std(0), *np.quantile(values, [0.025, 0.975], axis=0)]
         own = {k: np.round(v, 4).tolist() for k, v in zip(("mean", "sd", "q025", "q975"), figures)}
@@ -175,7 +218,7 @@ def exact(name):
 
 def measures(name, method="mgvi"):
     fit = build(name).fit(method, progress=False)
-    expected = fit.expected_counts()[:, fit.data.informative]
+    expected = fit.collect(fit.expected(fit.data.informative))
     return references.measures(json.loads(STORE.read_text())[name], expected, fit.parameters)
 
 

@@ -39,8 +39,8 @@ def measures(reference, expected, parameters):
     for key in exact.keys() - {"log_expected"}:
         draws = parameters[key.removeprefix("log_")]
         draws = np.log(draws) if key.startswith("log_") else draws
-        shifts.append(abs(draws.mean() - exact[key]["mean"]) / exact[key]["sd"])
-        widths.append(draws.std() / exact[key]["sd"])
+        shifts.extend(np.ravel(abs(draws.mean(0) - exact[key]["mean"]) / exact[key]["sd"]))
+        widths.extend(np.ravel(draws.std(0) / exact[key]["sd"]))
 
     def error(values, key):
         return float(np.sqrt((((values - bins[key]) / bins["sd"]) ** 2).mean()))

@@ -8,11 +8,12 @@ if TYPE_CHECKING:
     from gpcox.data.counts import Counts
     from gpcox.data.events import Events
     from gpcox.files.netcdf import load
-    from gpcox.inference.joint import MGVI
+    from gpcox.inference.joint import JointMGVI
     from gpcox.model.backtest import backtest
     from gpcox.model.batch import fit_many
     from gpcox.model.comparison import compare, cross_validate
     from gpcox.model.component import SpectralGP
+    from gpcox.model.mgvi import MGVI
     from gpcox.model.process import CoxProcess
     from gpcox.observation.background import Background
     from gpcox.observation.delay import Delay
@@ -44,6 +45,7 @@ __all__ = [
     "Events",
     "Factor",
     "Holidays",
+    "JointMGVI",
     "Likelihood",
     "Noise",
     "Observer",
@@ -73,7 +75,8 @@ _HOMES = {
     "data.counts": ("Counts",),
     "data.events": ("Events",),
     "files.netcdf": ("load",),
-    "inference.joint": ("MGVI",),
+    "inference.joint": ("JointMGVI",),
+    "model.mgvi": ("MGVI",),
     "model.batch": ("fit_many",),
     "model.backtest": ("backtest",),
     "model.comparison": ("compare", "cross_validate"),

@@ -161,7 +161,7 @@ def test_space_and_time_in_a_polygon(rng):
     assert covers(fit.ratio(late, early).draws, 2**1.5 - 1)
     assert covers(fit.total(disc & shapely.box(0, -2, 2, 2)).draws, len(events) / 2)
     assert fit.forecast("60 days").counts.draws.shape == (200, 8, 8, 2)
-    assert CoxProcess(events).prior(2).parameters["lengthscale"].shape == (2, 3)
+    assert CoxProcess(events, True).prior(2).parameters["lengthscale"].shape == (2, 3)
     assert len(gpcox.plots.rate(fit).lines[0].get_xdata()) == 12
 
 

@@ -61,6 +61,7 @@ def test_metric_and_its_solves_against_dense_algebra(gaussian, rng):
     (solved,) = fit.solver.solve(fit.centre, [(x, 0.0, 0.0, (1e-22, 0))])
     np.testing.assert_allclose(solved.x, np.linalg.solve(dense, x), atol=1e-9)
     modes, root = fit.solver.preconditioner[:2]
+    root = root.apply(np.eye(len(modes))).T
     np.testing.assert_allclose(root @ root.T, np.linalg.inv(dense[np.ix_(modes, modes)]), atol=1e-9)
     white = fit.residuals(rng, 4000).x @ np.linalg.cholesky(dense)
     np.testing.assert_allclose(white.T @ white / 4000, np.eye(len(dense)), atol=0.09)

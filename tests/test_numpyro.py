@@ -161,7 +161,8 @@ jax.config.update("jax_num_cpu_devices", int(count))
 if cluster:
     address = f"127.0.0.1:{cluster[0]}"
     jax.distributed.initialize(address, 2, int(cluster[1]), coordinator_bind_address=address)
-import gpcox
+import gpcox.model.graph
+gpcox.model.graph.Model.tolerates_float32 = lambda *_: False  # rounding would part the chains
 counts = np.random.default_rng(0).poisson(3, (3, 30))
 models = [gpcox.CoxProcess(gpcox.Counts(c, np.arange(31)), grain=1, padding=60) for c in counts]
 fits = [models[0].fit(draws=64), *gpcox.fit_many(models[1:], draws=64)]

@@ -10,7 +10,6 @@ from gpcox import kernels as k
 from gpcox.inference import optima
 from gpcox.model import starts
 from gpcox.model.search import Search
-from gpcox.posterior.diagnostics import UntrustedFitWarning
 
 X = np.arange(300) + 0.5
 KERNEL = k.Matern32(dist.LogNormal(np.log(0.7), 1.0), dist.LogNormal(np.log(30), 1.3))
@@ -50,11 +49,12 @@ def test_the_fit_is_at_the_optimum_that_holds_the_mass(height, fast):
     assert posterior.diagnostics.ok
 
 
-def test_the_verdict_tells_of_an_optimum_that_the_draws_miss():
+def test_two_optima_share_the_draws_by_their_mass():
     model = rippled(0.098)
-    assert abs(log_odds_of_fast(model.data.counts)) < 2
-    with pytest.warns(UntrustedFitWarning, match="A slow and a fast rate"):
-        model.fit(draws=200)
+    odds, posterior = log_odds_of_fast(model.data.counts), model.fit(draws=400)
+    fast = (posterior.parameters["lengthscale"] < 15).mean()
+    assert abs(odds) < 2
+    assert np.log(fast / (1 - fast)) == pytest.approx(odds, abs=1)
 
 
 def climb(model):

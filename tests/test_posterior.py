@@ -85,7 +85,7 @@ def test_tables_speak_in_dates(coal):
 def test_checks_pass_right_models_and_name_the_remedy_for_wrong_ones(rng, hill):
     assert hill.check().ok and hill.check().p_values["rescaling"] > 0.05
     noisy = Counts(rng.negative_binomial(3, 3 / 33, 100), EDGES)
-    for kernel in (None, k.Matern32(0.3, 30.0)):
+    for kernel in (True, k.Matern32(0.3, 30.0)):
         assert (
             "likelihood='negative-binomial'" in CoxProcess(noisy, kernel).fit().check().problems[0]
         )
@@ -110,8 +110,8 @@ def test_arviz_summarises_compares_and_plots(coal):
     assert mean == pytest.approx(coal.parameters["scale"].mean(), rel=0.06)
     assert az.compare({"flat": flat, "gp": data}).index[0] == "gp"
     (getattr(az, "plot_ppc_dist", None) or az.plot_ppc)(data)
-    exact = stats.poisson.logpmf(coal.data.counts, flat["posterior"]["expected"][0])
-    np.testing.assert_allclose(flat["log_likelihood"]["counts"][0], exact)
+    exact = stats.poisson.logpmf(coal.data.counts, flat["predictions"]["expected"])
+    np.testing.assert_allclose(flat["log_likelihood"]["counts"], exact)
 
 
 def test_figures_show_the_fit(coal):
@@ -134,7 +134,7 @@ def test_figures_show_the_fit(coal):
     assert plots.convergence(coal).lines[0].get_ydata()[-1] < 0.25
     assert plots.exceedance(coal, 2).lines[0].get_ydata()[[30, -1]].round().tolist() == [1, 0]
     assert len(plots.forecast(coal, coal.forecast("10 years")).collections) == 3
-    assert len(plots.checks(coal)) == 4
+    assert len(plots.checks(coal)) == 5
 
 
 def test_maps_show_the_fit(disc):

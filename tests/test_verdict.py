@@ -12,7 +12,7 @@ from conftest import ROOT
 import gpcox
 from gpcox import Counts, CoxProcess, Events
 from gpcox import kernels as k
-from gpcox.inference import adaptation, chains, convergence, methods, sampling, settings
+from gpcox.inference import adaptation, chains, convergence, methods, settings
 from gpcox.posterior.diagnostics import Diagnostics, UntrustedFitWarning
 
 EDGES = np.arange(61.0)
@@ -42,9 +42,16 @@ def crawling(monkeypatch):
         monkeypatch.setattr(settings, name, value)
 
 
-@pytest.mark.parametrize("reason", ["chains disagree", "of a parameter:", "of the rate", "tails"])
+@pytest.mark.parametrize("reason", ["not settled", "of a parameter:", "of the rate", "tails"])
 def test_chains_that_do_not_mix(reason, crawling):
     assert not refused(CoxProcess(SMALL), reason).diagnostics.converged
+
+
+def test_nuts_chains_that_disagree(monkeypatch):
+    monkeypatch.setattr(adaptation, "after_step", lambda tuning, *_: tuning._replace(step=1e-4))
+    monkeypatch.setattr(settings, "LONGEST_RUN", 1)
+    monkeypatch.setattr(settings, "MOST_STEPS", 16)
+    refused(CoxProcess(SMALL), "chains disagree", method="nuts", draws=100)
 
 
 def test_a_coefficient_is_watched_where_the_rate_hides_it(monkeypatch):
@@ -61,7 +68,7 @@ def test_a_coefficient_is_watched_where_the_rate_hides_it(monkeypatch):
     monkeypatch.setattr(settings, "NARROW", 0)
     model = CoxProcess(SMALL, False, covariates={"a": EDGES[1:] % 2, "b": EDGES[1:] % 2})
     assert model._first.layout.model.traits.watched == (0, 1, 2)
-    assert refused(model, "chains disagree").diagnostics.facts["rate_ess"] > 200
+    assert refused(model, "not settled").diagnostics.facts["rate_ess"] > 200
 
 
 @pytest.mark.parametrize("method", ["mgvi", "nuts"])
@@ -111,62 +118,57 @@ def test_a_step_whose_other_time_the_draws_miss(monkeypatch):
 @pytest.mark.parametrize(
     "key",
     [
-        *("converged", "r_hat", "parameter_ess", "rate_ess", "tail_ess", "divergences"),
+        *("converged", "r_hat", "drift", "memory", "parameter_ess", "rate_ess", "tail_ess", "divergences"),
         *("wrap_error", "resolution", "crowding", "missed_time"),
     ],
 )
 def test_nan_fails(key, coal):
-    assert Diagnostics.judge("mgvi", (), coal.diagnostics.facts).ok
-    assert not Diagnostics.judge("mgvi", (), coal.diagnostics.facts | {key: np.nan}).ok
+    assert Diagnostics.judge("mgvi", (), (), coal.diagnostics.facts).ok
+    assert not Diagnostics.judge("mgvi", (), (), coal.diagnostics.facts | {key: np.nan}).ok
 
 
 def test_nan_in_a_trace_is_no_convergence(rng):
     trace = rng.normal(size=(8, 100, 4))
     trace[3, 50, 0] = np.nan
     with np.errstate(all="ignore"):
-        assert not convergence.measure(trace, 2, True)["r_hat"] <= settings.R_HAT
+        assert not convergence.r_hat(trace, 2) <= settings.R_HAT
+        assert not convergence.settled(convergence.drift(trace, trace, 2))
 
 
 def test_figures_of_merit_against_arviz_and_closed_forms(rng):
     trace = rng.normal(size=(4, 4000, 2))
     for step in range(1, 4000):
         trace[:, step] += 0.5 * trace[:, step - 1]
-    facts = convergence.measure(trace, 1, False)
+    facts = convergence.measure(trace, 1)
     assert facts["parameter_ess"] == pytest.approx(float(az.ess(trace[..., 0])), rel=0.02)
     assert facts["rate_ess"] == pytest.approx(16_000 / 3, rel=0.12)
     trace[0, :, 0] *= 3  # only the folded R-hat sees this
     theirs = float(az.rhat(trace[..., 0]))
-    assert theirs > 1.1 and convergence.measure(trace, 1, False)["r_hat"] == pytest.approx(
-        theirs, abs=0.01
-    )
-    short = rng.normal(size=(64, 8, 3))
-    assert convergence.measure(short, 1, True)["r_hat"] < 1.02
-    short[:16] += 1
-    assert convergence.measure(short, 1, True)["r_hat"] == pytest.approx(1.25**0.5, abs=0.04)
+    assert theirs > 1.1 and convergence.r_hat(trace, 1) == pytest.approx(theirs, abs=0.01)
+    before, after = rng.normal(size=(2, 256, 8, 3))
+    assert convergence.settled(convergence.drift(before, after, 1))
+    assert convergence.drift(before, after + 0.5, 1)["drift"] == pytest.approx(0.45, abs=0.07)
 
 
 def test_the_gaussian_is_measured_before_it_is_used(monkeypatch):
     facts = DENSE.fit(draws=100).diagnostics.facts
-    assert 0 < facts["field_error"] < 0.05 and "r_hat" not in facts
+    assert 0 < facts["field_error"] < 0.05 and "drift" not in facts
     monkeypatch.setattr(gpcox.inference.gaussian.Gaussian, "narrow", True)
     rough = Counts([0, 0, 1, 0, 9, 0, 0, 0] * 3, EDGES[:25])
-    assert "r_hat" in CoxProcess(rough, k.Matern12(3.0, 1.0)).fit().diagnostics.facts
+    assert "drift" in CoxProcess(rough, k.Matern12(3.0, 1.0)).fit().diagnostics.facts
 
 
-def test_kept_draws_share_one_tuning(monkeypatch):
-    runs, extended = [], sampling._Run.extended
+def test_kept_draws_of_long_chains_share_one_tuning(monkeypatch):
+    runs, extended = [], chains.Run.extended
 
     def watch(run, own, tuning, *arguments):
         runs.append([] if not run.traces else runs.pop())
         runs[-1].append(tuning)
         return extended(run, own, tuning, *arguments)
 
-    monkeypatch.setattr(sampling._Run, "extended", watch)
-    monkeypatch.setattr(settings, "RETUNE_ABOVE", 0)
-    monkeypatch.setattr(settings, "EFFECTIVE_DRAWS", 2000)
-    fit = CoxProcess(SMALL).fit()
-    assert len(runs) > 1 and all(tuning is runs[-1][0] for tuning in runs[-1])
-    assert fit.diagnostics.facts["steps"] == 32 * len(runs[-1])
+    monkeypatch.setattr(chains.Run, "extended", watch)
+    CoxProcess(SMALL).fit("nuts", draws=100)
+    assert len(runs[-1]) > 1 and all(tuning is runs[-1][0] for tuning in runs[-1])
 
 
 def test_no_headline_trusts_a_fit_whose_checks_fail(rng, tmp_path):

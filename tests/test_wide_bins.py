@@ -31,7 +31,7 @@ def regions(count, typical, seed=0):
 @pytest.mark.parametrize("typical, draws", [(50_000, 10_000), (500_000, 400)])
 def test_huge_counts_converge_on_the_truth(typical, draws):
     data = regions(60, typical)
-    fit = gpcox.CoxProcess(data).fit(draws=draws)
+    fit = gpcox.CoxProcess(data, True).fit(draws=draws)
     assert fit.diagnostics.ok
     for name, truth in (("scale", 0.5), ("lengthscale", 8)):
         low, high = np.quantile(fit.parameters[name], [0.002, 0.998])

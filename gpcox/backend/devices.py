@@ -62,9 +62,9 @@ def round_up(batch: int) -> int:
     return batch if devices is None else -(-batch // devices.size) * devices.size
 
 
-def accelerated() -> bool:
+def accelerated(large: bool) -> bool:
     """Whether there is more to gain than on one CPU, where NumPy needs no compilation."""
-    return jax.default_backend() != "cpu" or mesh() is not None
+    return large if jax.default_backend() != "cpu" else mesh() is not None
 
 
 def cast(tree: Any, kind: Any) -> Any:
@@ -99,9 +99,11 @@ class Arithmetic(NamedTuple):
     def kind(self) -> Any:
         return np.float32 if self.single else np.float64
 
-    def active(self) -> Any:
-        """The context in which to run them."""
-        return jax.enable_x64(not self.single)
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """The context in which to run them. A GPU would otherwise round products to 10 bits."""
+        with jax.enable_x64(not self.single), jax.default_matmul_precision("highest"):
+            yield
 
     def put(self, tree: Any) -> Any:
         with self.active():

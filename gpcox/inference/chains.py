@@ -38,36 +38,49 @@ def usual_acceptance(info: Info) -> float:
 class Chains:
     """The one owner of the chains' state. They share their coordinates and their tuning."""
 
-    def __init__(self, fit: Gaussian, count: int, rng: np.random.Generator, nuts: bool) -> None:
-        problem, t = fit.centre.problem, fit.centre.t
-        self.count, self.rng, self.nuts, self.gradients = count, rng, nuts, 0
-        self.cost, arithmetic = fit.solver.cost + settings.OVERHEAD, fit.solver.arithmetic
+    def __init__(
+        self,
+        target: Target,
+        position: tuple[Array, Array],
+        rng: np.random.Generator,
+        cost: int,
+        arithmetic: devices.Arithmetic,
+        portable: bool = False,  # whether compiled code too may run in single precision
+        nuts: bool = False,
+    ) -> None:
+        (u, z), count = position, len(position[0])
+        self.target, self.count, self.rng, self.nuts, self.gradients = target, count, rng, nuts, 0
+        self.cost, self._portable = cost + settings.OVERHEAD, portable
+        self._place(arithmetic, target.table is None)
+        spectra = target.problem.spectra(target.coordinates.centre)
+        spectra = tuple(np.zeros((count, *np.shape(s))) for s in spectra)
+        held = np.tile(() if target.held is None else target.held.values, (count, 1))
+        rates = np.zeros((count, len(target.watched)))
+        self.state = State((u, z), None, (u, z), Point(u, z, spectra), rates, held)
+        self._restart(u, z)
+
+    @classmethod
+    def of(cls, fit: Gaussian, count: int, rng: np.random.Generator, nuts: bool) -> Chains:
+        """Each starts from a draw of the Gaussian."""
+        cost, arithmetic = fit.solver.cost, fit.solver.arithmetic
         informed = np.flatnonzero(fit.centre.weights > 0)
         bins = rng.choice(informed if len(informed) else [0], settings.WATCHED_BINS)
-        u = rng.standard_normal((count, len(t)))
+        u = rng.standard_normal((count, len(fit.centre.t)))
         residuals = fit.residuals(rng, min(count, settings.SOLVED_STARTS)).x
         if nuts:  # a few chains cannot afford to lose one to a wild start
             u *= np.minimum(1, settings.FIRST_REACH / (fit.marginal.reach + 1e-9))
         if not nuts and shear.helps(fit, residuals):
             coordinates: Any = shear.Shear.of(fit, rng)
             table, z = None, rng.standard_normal((count, residuals.shape[1]))
-            self.cost, arithmetic = self.cost + coordinates.cost, arithmetic._replace(single=False)
+            cost, arithmetic = cost + coordinates.cost, arithmetic._replace(single=False)
         else:
             coordinates, table = Whitening.of(fit), None if nuts else Table.of(fit)
             z = _starts(coordinates.whiten(residuals), count, fit, coordinates, rng)
-        self.target = Target(problem, coordinates, table, bins.astype(np.int32), fit.held)
-        self._portable = fit.centre.tolerates_float32(host=False)
-        self._place(
-            arithmetic._replace(
-                single=arithmetic.single or (fit.solver.rounded and table is not None)
-            ),
-            table is None,
-        )
-        spectra = tuple(np.zeros((count, *np.shape(s))) for s in problem.spectra(t))
-        held = np.tile(() if fit.held is None else fit.held.values, (count, 1))
-        rates = np.zeros((count, len(bins)))
-        self.state = State((u, z), None, (u, z), Point(u, z, spectra), rates, held)
-        self._restart(u, z)
+        if fit.solver.rounded and table is not None:
+            arithmetic = arithmetic._replace(single=True)
+        target = Target(fit.centre.problem, coordinates, table, bins.astype(np.int32), fit.held)
+        portable = fit.centre.tolerates_float32(host=False)
+        return cls(target, (u, z), rng, cost, arithmetic, portable, nuts)
 
     def _place(self, arithmetic: devices.Arithmetic, compiled: bool) -> None:
         if compiled:
@@ -98,7 +111,7 @@ class Chains:
         steps, traits = min(math.ceil(steps), most), self.target.problem.traits
         work = (self.gradients + settings.STEPS_AHEAD * steps * self.count) * traits.width
         quicker = self._portable or not self.arithmetic.single  # or else it would lose as much
-        if work > settings.COMPILE_ABOVE and quicker and not self.arithmetic.compiled:
+        if work > settings.COMPILE_ABOVE and quicker and traits.compilable and not self.arithmetic.compiled:
             self._place(self.arithmetic, True)
         size = tuning.step if self.nuts else min(tuning.step, tuning.length / steps)
         info = self._transition(
@@ -208,7 +221,7 @@ class Run(NamedTuple):
                 run = run._replace(points=(*run.points, Point(t, *fields)))
             if len(run.points) >= 2 * run.room:
                 run = run._replace(points=run.points[1::2], thin=2 * run.thin)
-            report(f"exact step {len(run.traces)} of {length}")
+            report(f"exact step {len(run.traces)} of {length}, {chains.spent:.0%} of the budget")
         return run, tuning
 
     def stacked(self, count: int) -> tuple[Array, Info]:

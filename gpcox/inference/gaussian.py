@@ -120,7 +120,7 @@ class Solver(NamedTuple):
     def at(cls, centre: Centre, double: bool = False) -> Solver:
         problem, scale = centre.problem, centre.scale
         block = factorise(problem, centre.jacobian, scale, centre.weights, centre.gain, centre.far)
-        host = not devices.accelerated()
+        host = not devices.accelerated(problem.traits.width >= settings.DEVICE_ABOVE)
         rounded = not double and centre.tolerates_float32(host)
         cost = problem.traits.size + problem.traits.bins + block.root.size // settings.BLOCK_COST
         single = rounded and cost > settings.SINGLE_ABOVE

@@ -1,4 +1,4 @@
-"""Metric Gaussian variational inference (Knollmüller and Ensslin 2019) for any NumPyro model."""
+"""Metric Gaussian variational inference as published (Knollmüller and Ensslin 2019)."""
 
 import functools
 from collections.abc import Callable
@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 from tqdm import trange
 
 from gpcox.backend.arrays import Array
 from gpcox.inference.solver import Metric, conjugate_gradients
-from gpcox.inference.standardise import StandardModel
+from gpcox.inference.standardise import WRAPPERS, StandardModel, refuse, weight
 
 
 class MGVIState(NamedTuple):
@@ -26,11 +27,51 @@ class MGVIResult(NamedTuple):
     converged: bool
 
 
-class MGVI:
+def _parameters(d: Any, value: Array) -> list[tuple[Array, Array]]:
+    """An observation's parameters, each with its Fisher information."""
+    if hasattr(d, "likelihood"):  # one of a Cox process's
+        return [(jnp.log(d.rate), d.likelihood.fisher(value, jnp.log(d.rate)))]
+    if isinstance(d, dist.Poisson):
+        return [(jnp.log(d.rate), d.rate)]
+    if type(d) is dist.Normal:
+        return [(d.loc, 1 / d.scale**2), (jnp.log(d.scale), 2.0)]
+    if isinstance(d, dist.GammaPoisson):
+        share = d.mean / (d.mean + d.concentration)
+        # The information on the concentration has no closed form. This is its normal limit.
+        return [
+            (jnp.log(d.mean), d.concentration * share),
+            (jnp.log(d.concentration), share**2 / 2),
+        ]
+    if isinstance(
+        d, dist.BernoulliProbs | dist.BernoulliLogits | dist.BinomialProbs | dist.BinomialLogits
+    ):
+        return [(d.logits, getattr(d, "total_count", 1) * d.probs * (1 - d.probs))]
+    return []
+
+
+def _predict(model: StandardModel, z: Array) -> tuple[Array, Array]:
+    """The parameters of every observation, and the Fisher information on each."""
+    values, weights = [jnp.zeros(0)], [jnp.zeros(0)]
+    for site in (s for s in model.trace(z).values() if s.get("is_observed")):
+        d, share = site["fn"], weight(site)
+        shape = jnp.broadcast_shapes(d.shape(), jnp.shape(site["value"]))
+        while isinstance(d, WRAPPERS):
+            mask = jnp.asarray(d._mask if isinstance(d, dist.MaskedDistribution) else 1.0)
+            share, d = share * mask.reshape(mask.shape + (1,) * d.event_dim), d.base_dist
+        if not (pairs := _parameters(d, site["value"])):
+            raise refuse(site, f"the joint algorithm has no metric for {type(d).__name__}. Use MGVI.")
+        for value, information in pairs:
+            values.append(jnp.broadcast_to(value, shape).ravel())
+            weights.append(jnp.broadcast_to(share * information, shape).ravel())
+    return jnp.concatenate(values), jnp.concatenate(weights)
+
+
+class JointMGVI:
     """Fits a Gaussian whose precision is the Fisher metric, jointly over all latent sites.
 
     Each update draws `num_pairs` mirrored residuals, and moves the centre by `newton_steps` on
-    the negative log posterior averaged over them. It computes in the caller's precision.
+    the negative log posterior averaged over them. It computes in the caller's precision. It is
+    biased wherever a scale multiplies latents, and is here for comparison with `MGVI`.
     """
 
     def __init__(
@@ -47,7 +88,9 @@ class MGVI:
 
     def init(self, rng_key: Array, *args: Any, **kwargs: Any) -> MGVIState:
         """Bind the model's arguments, and start at the prior's median."""
-        self._standard = StandardModel(functools.partial(self.model, *args, **kwargs))
+        self._standard = StandardModel(functools.partial(self.model, *args, **kwargs), strict=True)
+        self._predict = functools.partial(_predict, self._standard)
+        self._outputs = len(jax.eval_shape(self._predict, jnp.zeros(self._standard.size))[0])
         # New functions, since the compiled ones hold the old arguments.
         self._compiled = [jax.jit(functools.partial(f)) for f in (self._update, self._samples)]
         self._sites = jax.jit(self._standard.sites)
@@ -87,7 +130,7 @@ class MGVI:
         return jax.tree.map(np.asarray, self._compiled[1](keys, state.centre))
 
     def _metric(self, z: Array) -> Metric:
-        predict = self._standard.predict
+        predict = self._predict
         return Metric.at(lambda z: predict(z)[0], z, jnp.sqrt(predict(z)[1]))
 
     def _solve(self, matrix: Any, target: Array, tolerance: Array) -> Array:
@@ -96,7 +139,7 @@ class MGVI:
 
     def _residual(self, metric: Metric, key: Array) -> Array:
         size = self._standard.size
-        noise = jax.random.normal(key, (size + self._standard.outputs,))
+        noise = jax.random.normal(key, (size + self._outputs,))
         return self._solve(metric, metric.source(noise[:size], noise[size:]), 1e-4)
 
     def _samples(self, keys: Array, centre: Array) -> dict[str, Array]:
@@ -114,11 +157,12 @@ class MGVI:
         residuals = jnp.concatenate([residuals, -residuals])
 
         def loss(centre: Array) -> Array:
-            return jax.vmap(self._standard.energy)(centre + residuals).mean()
+            z = centre + residuals
+            return (jax.vmap(self._standard.excess)(z) + jnp.vecdot(z, z) / 2).mean()
 
         def newton(centre: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
             value, gradient = jax.value_and_grad(loss)(centre)
-            predict = jax.vmap(self._standard.predict)
+            predict = jax.vmap(self._predict)
             root = jnp.sqrt(predict(centre + residuals)[1] / len(residuals))
             metric = Metric.at(lambda z: predict(z + residuals)[0], centre, root)
             step = -self._solve(metric, gradient, 1e-6 * (gradient @ gradient))

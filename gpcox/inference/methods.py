@@ -79,7 +79,7 @@ def mgvi(fit: Gaussian, draws: int, rng: np.random.Generator, report: Report, dt
         report(f"draw {min(first, draws)} of {draws}")
     pairs = math.ceil(draws / 2)  # the solves are independent, and a mirror image adds no spread
     facts |= {"rate_ess": pairs, "parameter_ess": draws, "unsolved": unsolved}
-    return Draws(*result, facts=facts)
+    return Draws(*result, settings.BUNDLES if draws % (2 * settings.BUNDLES) == 0 else 1, {}, facts)
 
 
 def mode(fit: Gaussian, draws: int, rng: np.random.Generator, report: Report, dtype: Any) -> Draws:

@@ -51,7 +51,7 @@ def approximate(
     count = settings.PROBES[large] * (settings.MODE_PROBES if precise and not large else 1)
     probes = [(np.sign(a), b) for a, b in (gaussian.noise(problem, rng) for _ in range(count))]
     guesses: list[Any] = [0.0] * (count + free + 1)
-    walk, near, updates = _Walk(np.zeros(free), np.zeros(free), 1.0, start.radius), False, 0
+    walk, near, updates = Walk(np.zeros(free), np.zeros(free), 1.0, start.radius), False, 0
     slack = settings.FIRST_SLACK
     for iteration in range(limit):
         if near and fit.centre.far:
@@ -93,7 +93,7 @@ def approximate(
         record = {"t": centre.t, "field_change": field_change, "hyper_change": change}
         record["cg_iterations"] = max(int(solution.iterations) for solution in solutions)
         fit = fit._replace(history=(*fit.history, record))
-        report(f"iteration {iteration + 1}, change {max(field_change, change):.2g}")
+        report(f"approximating, step {iteration + 1}, change {max(field_change, change):.2g}")
         if fit.converged:
             break
         if interrupt(fit):
@@ -178,7 +178,7 @@ def _updated(
     return fit, centre.t + own - slopes @ centre.mean**2 - trace
 
 
-class _Walk(NamedTuple):
+class Walk(NamedTuple):
     """Corrects Newton steps by the secant rule, since their curvature is only approximate."""
 
     step: np.ndarray
@@ -186,11 +186,11 @@ class _Walk(NamedTuple):
     boost: float
     radius: float
 
-    def onward(self, newton: np.ndarray, gradient: np.ndarray, most: float) -> "_Walk":
+    def onward(self, newton: np.ndarray, gradient: np.ndarray, most: float) -> "Walk":
         boost, radius, before = self.boost, self.radius, self.gradient @ self.step
         if before < 0:
             left = gradient @ self.step / before  # the share of the slope that the last step left
             boost = float(np.clip(boost / np.clip(1 - left, *settings.SECANT), *settings.BOOST))
             radius = radius / 2 if left < settings.OVERSHOT else min(most, radius * settings.REGAIN)
         step = boost * newton
-        return _Walk(step / max(1.0, abs(step).max(initial=0) / radius), gradient, boost, radius)
+        return Walk(step / max(1.0, abs(step).max(initial=0) / radius), gradient, boost, radius)

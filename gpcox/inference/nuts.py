@@ -46,7 +46,7 @@ def sample(
         max(draws // count, settings.LEAST_STEPS),
         free + len(fit.centre.problem.traits.watched),
     )
-    chains = Chains(fit, devices.round_up(count), rng, nuts=True)  # any spare ones are not used
+    chains = Chains.of(fit, devices.round_up(count), rng, nuts=True)  # any spare ones are not used
     affordable = settings.BUDGET / chains.cost / count / (first + settings.STEPS_AHEAD)
     most = int(np.clip(affordable, settings.LEAST_STEPS, settings.MOST_STEPS))
     tuning = adaptation.init(

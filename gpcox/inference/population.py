@@ -17,7 +17,7 @@ from gpcox.inference import adaptation, convergence, settings
 from gpcox.inference.adaptation import Tuning
 from gpcox.inference.chains import Chains, Run, usual_acceptance
 from gpcox.inference.gaussian import Gaussian
-from gpcox.inference.problem import Draws, Report
+from gpcox.inference.problem import Draws, Report, Traits
 
 
 def _settle(chains: Chains, tuning: Tuning, report: Report) -> Tuning:
@@ -35,19 +35,31 @@ def _settle(chains: Chains, tuning: Tuning, report: Report) -> Tuning:
     return tuning
 
 
+def size(traits: Traits, free: int, draws: int) -> int:
+    """The number of chains."""
+    wanted = convergence.least_effective(draws) * settings.CHAINS[free >= settings.MANY_PARAMETERS]
+    return int(max(min(wanted, settings.POPULATION_VALUES / traits.width), settings.LEAST_CHAINS))
+
+
 def sample(
     fit: Gaussian, draws: int, rng: np.random.Generator, report: Report, dtype: Any
 ) -> Draws:
-    traits, free = fit.centre.problem.traits, len(fit.centre.t)
-    wanted = convergence.least_effective(draws) * settings.CHAINS[free >= settings.MANY_PARAMETERS]
-    count = int(max(min(wanted, settings.POPULATION_VALUES / traits.width), settings.LEAST_CHAINS))
-    named = free + len(traits.watched)
     # A flat marginal must not scatter the starts more widely than the prior does.
     variances, axes = np.linalg.eigh(fit.marginal.covariance)
     covariance = axes * np.minimum(variances, 1) @ axes.T
     fit = fit._replace(marginal=fit.marginal._replace(covariance=covariance))
-    chains = Chains(fit, devices.round_up(count), rng, nuts=False)  # any spare ones are not used
+    count = size(fit.centre.problem.traits, len(covariance), draws)
+    chains = Chains.of(fit, devices.round_up(count), rng, nuts=False)  # spare ones are not used
     tuning = adaptation.init(fit.centre.t, covariance, settings.ACCEPTANCE[fit.wide])
+    return rounds(chains, count, tuning, draws, report, dtype)
+
+
+def rounds(
+    chains: Chains, count: int, tuning: Tuning, draws: int, report: Report, dtype: Any
+) -> Draws:
+    """Run until a round of the first `count` chains passes the verdict, or the budget is spent."""
+    traits, free = chains.target.problem.traits, len(tuning.centre)
+    named = free + len(traits.watched)
     tuning, first = _settle(chains, tuning, report), -(-draws // count)
     run = Run(room=max(first, int(settings.KEPT_VALUES / 2 / count / traits.size)), dtype=dtype)
     before, length, first = None, settings.FIRST_ROUND, max(first, settings.FIRST_ROUND)
@@ -58,6 +70,8 @@ def sample(
         run, tuning = run.extended(chains, tuning, most, length, report, adapt)
         trace, infos = run.stacked(count)
         rate, rough = usual_acceptance(infos), infos.diverging.mean() > settings.DIVERGENCES
+        longer = adaptation.lengthened(tuning, trace, named, rate)
+        retuned = longer.length != tuning.length
         if before is not None:
             facts = convergence.measure(trace, named) | convergence.drift(before, trace, named)
             facts |= {"steps": count * length, "divergences": int(infos.diverging.sum())}
@@ -67,7 +81,7 @@ def sample(
             steady = convergence.settled(facts) and not rough
             if left < 1 or length >= settings.LONGEST_RUN or (steady and shortfall <= 1):
                 break
-            if steady and (shortfall < settings.RETUNE_ABOVE or tuning.fixed):
+            if steady and (shortfall < settings.RETUNE_ABOVE or not retuned):
                 growth = min(np.clip(1.1 * shortfall, *settings.GROWTH), 1 + left)
                 length = math.ceil(length * growth)
                 continue
@@ -75,14 +89,19 @@ def sample(
         chains.rescue(stuck := ~infos.moved.any(axis=1) & infos.diverging.any(axis=1))
         allowed = settings.DIVERGENCES * (settings.EARLY_DIVERGENCES if before is None else 1)
         if infos.diverging[~stuck].sum() > allowed * infos.diverging.size:
-            tuning = adaptation.stricter(tuning, rate)
-        tuning = adaptation.lengthened(tuning, trace, named, rate)
-        tuning = chains.adopt(adaptation.after_window(tuning, trace[:, length // 2 :, :free]))
-        length = math.ceil(length * settings.GROWTH[0]) if tuning.fixed else first
+            longer = adaptation.stricter(longer, rate)
+        tuning = chains.adopt(adaptation.after_window(longer, trace[:, length // 2 :, :free]))
+        length = first if retuned or before is None else math.ceil(length * settings.GROWTH[0])
         run, before = run.emptied(), trace
     facts |= {"exact_steps": chains.gradients / draws, "acceptance": rate}
     # Spread the picks evenly from typical draws to extreme ones, to get the tails' share right.
     ranked = np.argsort(convergence.strangeness(trace[:, run.thin - 1 :: run.thin, named:]).ravel())
-    places = (np.arange(draws) + rng.random()) * len(ranked) / draws
-    t, latents, spectra = run.picked(np.sort(ranked[places.astype(int)]))
-    return Draws(t, latents, spectra, facts=facts)
+    places = (np.arange(draws) + chains.rng.random()) * len(ranked) / draws
+    picks = np.sort(ranked[places.astype(int)])
+    stats = {
+        key: values[:, run.thin - 1 :: run.thin].ravel()[picks]
+        for key, values in infos._asdict().items()
+        if key not in ("moved", "energy")  # a change in energy has no meaning from chain to chain
+    }
+    bundles = settings.BUNDLES if draws % settings.BUNDLES == 0 else 1
+    return Draws(*run.picked(picks), bundles, stats, facts)

@@ -45,6 +45,7 @@ class Traits:
     groups: int  # that share no bin
     grouped: tuple[tuple[int, int], ...]  # ranges of latents that are theirs, one after another
     noise_parameters: tuple[int, ...]  # the parameters of the likelihoods
+    compilable: bool = True  # whether JAX can trace the problem
 
 
 class Problem(Protocol):
@@ -73,7 +74,7 @@ class Problem(Protocol):
     def fisher(self, eta: Array, t: Array) -> Array: ...
 
     def tolerates_float32(self, information: np.ndarray, weights: np.ndarray, host: bool) -> bool:
-        """Whether single precision would be lost in the posterior's spread: on the `host`, or off."""
+        """Whether the posterior's spread hides single precision: on the `host` or not."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,16 +6,13 @@ DRAW_TOLERANCE = 1e-3  # per informed latent, which puts a draw's error at 3% of
 NEWTON_TOLERANCE = 1e-3  # relative; the next Newton step corrects what this one leaves
 TRACE_TOLERANCE = 0.005  # times the root of the informed latents, which is the trace's own noise
 BLOCK_COST = 200  # entries of a dense block that cost as much as one latent
+DEVICE_ABOVE = 20_000  # the width from which a GPU repays its compilation
 SINGLE_ABOVE = 4000  # the cost from which single precision is quicker
 BATCH_VALUES = 1_000_000  # numbers in a batch of solves on a CPU; devices take 20 times more
 
 # The preconditioner's dense block holds the latents that the data inform.
 INFORMED = 0.1  # the information, over the prior's, from which a latent counts as informed
-BLOCK_SIZES = (
-    (500_000, 2048),
-    (512, 1024),
-    512,
-)  # it pays up to: (width over, size), (bins over, size)
+BLOCK_SIZES = ((500_000, 2048), (512, 1024), 512)  # at most: (width over, size), (bins over, size)
 MANY_GROUPS = 4  # from here, each group has a block of its own, if one block cannot hold all
 GROUP_BLOCK = (24, 2_000_000)  # its size may always be the first; entries in all, beyond that
 SHARED_BLOCK = 256  # latents that the groups share, each of which is linked to all of theirs
@@ -67,9 +64,10 @@ TRUSTED_SPAN = 4.0  # sd of a parameter over which the mean's linear response to
 # The population of short chains.
 # Chains per effective draw. Each must shed the Gaussian's error, which speaks for few. But among
 # many parameters some always mix slowly, and then only independent starts give effective draws.
-CHAINS, MANY_PARAMETERS = (0.32, 0.85), 5
+CHAINS, MANY_PARAMETERS = (0.32, 0.85), 3
 POPULATION_VALUES, LEAST_CHAINS = 8_000_000, 16  # memory limits their number, down to this
 MANY_CHAINS = 64  # from here, their means give the effective sample size to a sixth
+BUNDLES = 4  # of those chains, or of independent draws, are exported as one long chain each
 SOLVED_STARTS = 16  # MGVI residuals, which show whether white noise would do for the other starts
 WHITE = 1.1  # it does if their whitened variance is under this
 SETTLING, SETTLING_STEPS = (2, 8), 2  # trajectories that find the step size, and their length
@@ -130,7 +128,13 @@ SHEAR_CORRECTIONS = (3, 40)  # Newton steps onto the sheet, at least and at most
 LEAPS = (True, False, False, True, False, False)  # after each step, whether each is a far one
 LEAP_REACH = ((0.1, 3.0), (0.01, 30.0))  # in sd of the size, and in the closest places' distance
 
+# Any NumPyro model.
+SMALL_SITE, MOST_PARAMETERS = 16, 48  # latents in a site of parameters, and in all such sites
+SECANT_STEP = 0.5  # of a latent's conditional sd; so long a step sees past a kink
+WIDEST = 0.2  # the least precision of a direction, where a standard normal has 1
+HESSIAN_BLOCK, HESSIAN_PROBES = 768, 64  # latents whose Hessian is dense, and probes for the rest
+
 # Two optima.
-RIVAL = 3.0  # nats; an optimum this near the best holds about 5% of the mass
-VISITED = 0.02  # the share of the draws that must lie at it
+RIVAL = 4.0  # nats; an optimum this near the best holds 2% of the mass, and so gets draws
+MASS_ERROR = 0.3  # nats, at which the estimate of a mass stops
 LANCZOS_PROBES = (61, 13)  # for small problems and large; primes suit any row length

@@ -1,7 +1,13 @@
-"""See a NumPyro model as a function of one standard-normal vector."""
+"""See a NumPyro model as a function of one vector `z`, which is standard normal a priori.
+
+A prior with no quick map from a normal is only made unbounded, and what its density then has over
+the normal's counts as energy. So the posterior is NumPyro's own, whatever the priors.
+"""
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,39 +19,45 @@ import numpyro.distributions as dist
 from jax.scipy.special import ndtr
 from jax.scipy.stats import norm
 from numpyro import handlers
-from numpyro.primitives import Messenger
 
 from gpcox.backend.arrays import Array
 
-_WRAPPERS = (dist.Independent, dist.ExpandedDistribution, dist.MaskedDistribution)
+WRAPPERS = (dist.Independent, dist.ExpandedDistribution, dist.MaskedDistribution)
 _TAIL = 5.0  # further out, the normal's cdf rounds to 0 or 1 in single precision
 
 
-def _bare(distribution: Any) -> Any:
-    while isinstance(distribution, _WRAPPERS):
-        distribution = distribution.base_dist
-    return distribution
+def _layers(distribution: Any) -> list[Any]:
+    inner = _layers(distribution.base_dist) if isinstance(distribution, WRAPPERS) else []
+    return [distribution, *inner]
+
+
+def _normal(distribution: Any) -> bool:
+    """Whether it is a known transform of normals."""
+    d = _layers(distribution)[-1]
+    if isinstance(d, dist.TransformedDistribution):
+        return _normal(d.base_dist)
+    return type(d) in (dist.Normal, dist.MultivariateNormal, dist.GaussianRandomWalk)
 
 
 def from_normal(distribution: Any, z: Array) -> Array:
     """A smooth map that takes a standard-normal `z` to a draw of `distribution`."""
-    d = _bare(distribution)
+    d = _layers(distribution)[-1]
     if type(d) is dist.Normal:
         return d.loc + d.scale * z
-    if isinstance(d, dist.MultivariateNormal):
+    if type(d) is dist.MultivariateNormal:
         return d.loc + (d.scale_tril @ z[..., None])[..., 0]
+    if type(d) is dist.GaussianRandomWalk:
+        return jnp.asarray(d.scale)[..., None] * z.cumsum(-1)
     if isinstance(d, dist.TransformedDistribution):
-        value = from_normal(d.base_dist, z)
-        for transform in d.transforms:
-            value = transform(value)
-        return value
-    if d.support.is_discrete or d.event_shape:
+        return functools.reduce(lambda x, f: f(x), d.transforms, from_normal(d.base_dist, z))
+    if d.event_shape:
         raise NotImplementedError
     # Invert the cdf by bisection, in the unbounded coordinate u.
-    to_value, inner = dist.biject_to(d.support), jnp.clip(z, -_TAIL, _TAIL)
+    bound, inner = dist.biject_to(d.support), jnp.clip(z, -_TAIL, _TAIL)
+    sign = jnp.sign(jax.lax.stop_gradient(bound(1.0) - bound(0.0)))  # an upper bound turns it
 
     def miss(u: Array) -> Array:
-        return d.cdf(to_value(u)) - ndtr(inner)
+        return d.cdf(bound(sign * u)) - ndtr(inner)
 
     def halve(_: int, ends: Any) -> Any:
         middle = (ends[0] + ends[1]) / 2
@@ -54,128 +66,121 @@ def from_normal(distribution: Any, z: Array) -> Array:
 
     reach = jnp.full(z.shape, 40.0 if d.support is dist.constraints.real else 5.0)
     u = jnp.sinh(jax.lax.fori_loop(0, 60, halve, (-reach, reach))[0])
-    value = to_value(u)
-    density = jnp.exp(d.log_prob(value) + to_value.log_abs_det_jacobian(u, value))
+    value = bound(sign * u)
+    density = jnp.exp(d.log_prob(value) + bound.log_abs_det_jacobian(sign * u, value))
     slope = jax.lax.stop_gradient(norm.pdf(inner) / density)
     # A Newton step of length zero gives the root its derivatives. Past the tail, go on straight.
     step = miss(u) / jax.lax.stop_gradient(density)
-    return to_value(u - (step - jax.lax.stop_gradient(step)) + slope * (z - inner))
+    return bound(sign * (u - (step - jax.lax.stop_gradient(step)) + slope * (z - inner)))
 
 
-def _parameters(d: Any, value: Array) -> list[tuple[Array, Array]]:
-    """An observation's parameters, each with its Fisher information."""
-    if hasattr(d, "likelihood"):  # one of a Cox process's
-        return [(jnp.log(d.rate), d.likelihood.fisher(value, jnp.log(d.rate)))]
-    if isinstance(d, dist.Poisson):
-        return [(jnp.log(d.rate), d.rate)]
-    if type(d) is dist.Normal:
-        return [(d.loc, 1 / d.scale**2), (jnp.log(d.scale), 2.0)]
-    if isinstance(d, dist.GammaPoisson):
-        share = d.mean / (d.mean + d.concentration)
-        # The information on the concentration has no closed form. This is its normal limit.
-        return [
-            (jnp.log(d.mean), d.concentration * share),
-            (jnp.log(d.concentration), share**2 / 2),
-        ]
-    if isinstance(
-        d, dist.BernoulliProbs | dist.BernoulliLogits | dist.BinomialProbs | dist.BinomialLogits
-    ):
-        return [(d.logits, getattr(d, "total_count", 1) * d.probs * (1 - d.probs))]
-    raise NotImplementedError
+def _unbounded(distribution: Any) -> Any:
+    """NumPyro's map onto the support, or for a heavy-tailed bell, its own shift and stretch."""
+    d = _layers(distribution)[-1]
+    if d.support is dist.constraints.real and hasattr(d, "loc") and hasattr(d, "scale"):
+        return dist.transforms.AffineTransform(d.loc, d.scale)
+    return dist.biject_to(distribution.support)
 
 
-class _Substitute(Messenger):
-    """Gives each latent site the image of its share of `z`. With no `z`, its median."""
+def refuse(site: dict[str, Any], cause: str) -> ValueError:
+    return ValueError(f"MGVI cannot handle the site {site['name']!r}: {cause}")
 
-    def __init__(self, z: Array | None) -> None:
-        super().__init__()
-        self.z, self.used = z, 0
 
-    def process_message(self, msg: Any) -> None:
-        name, kind = msg.get("name"), msg["type"]
-        if kind in ("param", "mutable") or (
-            kind == "plate" and msg["args"][1] not in (None, msg["args"][0])
-        ):
-            raise ValueError(
-                f"MGVI cannot handle the site {name!r}: it takes no params and no subsampling. "
-                "Give the site a prior, and use all the data."
-            )
-        if kind != "sample" or msg["value"] is not None:
-            return
-        shape = msg["fn"].shape(msg["kwargs"].get("sample_shape", ()))
-        start, self.used = self.used, self.used + math.prod(shape)
-        z = jnp.zeros(shape) if self.z is None else self.z[start : self.used].reshape(shape)
-        try:
-            msg["value"] = from_normal(msg["fn"], z)
-        except (NotImplementedError, ValueError) as error:
-            raise ValueError(
-                f"MGVI cannot map the {type(_bare(msg['fn'])).__name__} prior of the site {name!r} "
-                "to a standard normal. Use a continuous prior that has a differentiable cdf."
-            ) from error
+def weight(site: dict[str, Any]) -> Array:
+    return 1.0 if site["scale"] is None else site["scale"]
+
+
+def _latent(site: dict[str, Any]) -> bool:
+    return site["type"] == "sample" and not site["is_observed"]
 
 
 class StandardModel:
-    """A model, with its arguments bound, as functions of a flat standard-normal `z`."""
+    """A model with its arguments bound. If `strict`, every prior is mapped exactly, or refused."""
 
-    def __init__(self, model: Callable[[], Any]) -> None:
-        self.model = model
-        counter = _Substitute(None)
-
-        def count() -> None:
-            with counter:
-                handlers.seed(model, 0)()
-
-        jax.eval_shape(count)
-        self.size = counter.used
+    def __init__(self, model: Callable[[], Any], strict: bool = False) -> None:
+        self.model, self.strict = model, strict
+        self.shapes: dict[str, tuple[int, ...]] = {}  # of each latent site's share of z
+        self.weighted: set[str] = set()  # the latent sites that have a mask or a scale
+        self.audits: list[Callable[[Any], list[str]]] = []  # that components ask for, of the draws
+        self.observations = 0
+        jax.eval_shape(self._survey)
+        ends = list(itertools.accumulate(map(math.prod, self.shapes.values()), initial=0))
+        self.places = dict(zip(self.shapes, itertools.starmap(slice, itertools.pairwise(ends))))
+        self.size = ends[-1]
         if not self.size:
             raise ValueError("The model has no latent site, so there is nothing to infer.")
-        self.outputs = len(jax.eval_shape(self.predict, jnp.zeros(self.size))[0])
-        jax.eval_shape(jax.grad(self.energy), jnp.zeros(self.size))  # refuse now, not mid-run
 
-    def _trace(self, z: Array) -> dict[str, Any]:
-        with _Substitute(z), numpyro.validation_enabled(False):
-            return handlers.trace(handlers.seed(self.model, 0)).get_trace()
+    def _survey(self) -> None:
+        def note(site: dict[str, Any]) -> Array:
+            if site["fn"].support.is_discrete:
+                raise refuse(site, "it is discrete. Sum it out, or give it a continuous prior.")
+            if site["scale"] is not None or dist.MaskedDistribution in map(type, _layers(site["fn"])):
+                self.weighted.add(site["name"])
+            return jnp.zeros(self._shape(site, site["fn"].shape(site["kwargs"]["sample_shape"])))
 
-    def _observed(self, z: Array) -> list[dict[str, Any]]:
-        return [s for s in self._trace(z).values() if s["type"] == "sample" and s["is_observed"]]
+        for name, site in self._run(note).items():
+            thinned = site["type"] == "plate" and site["args"][1] not in (None, site["args"][0])
+            if site["type"] in ("param", "mutable") or thinned:
+                raise refuse(site, "it takes no params and no subsampling. Use priors, and all data.")
+            if _latent(site):
+                self.shapes[name] = self._shape(site, jnp.shape(site["value"]))
+                self.audits += filter(None, [site["infer"].get("audit")])
+            elif site["type"] == "sample":
+                self.observations += jnp.size(site["value"])
+
+    def _mapped(self, site: dict[str, Any]) -> bool:
+        if self.strict and site["name"] in self.weighted:
+            raise refuse(site, "the joint algorithm takes no masked or scaled prior. Use MGVI.")
+        return self.strict or (_normal(site["fn"]) and site["name"] not in self.weighted)
+
+    def _shape(self, site: dict[str, Any], shape: tuple[int, ...]) -> tuple[int, ...]:
+        if not self._mapped(site):
+            return _unbounded(site["fn"]).inverse_shape(shape)
+        for transform in reversed(getattr(_layers(site["fn"])[-1], "transforms", ())):
+            shape = transform.inverse_shape(shape)
+        return shape
+
+    def _run(self, share: Callable[[dict[str, Any]], Array]) -> dict[str, Any]:
+        """The trace, in which each latent site takes the image of its `share` of z."""
+
+        def value(site: dict[str, Any]) -> Array:
+            if site["type"] != "sample" or site["value"] is not None:
+                return None
+            z, d = share(site), site["fn"]
+            try:
+                return from_normal(d, z) if self._mapped(site) else _unbounded(d)(z)
+            except (NotImplementedError, ValueError) as error:
+                kind = type(_layers(d)[-1]).__name__
+                raise refuse(site, f"its {kind} prior has no smooth map from a normal.") from error
+
+        with numpyro.validation_enabled(False):
+            model = handlers.substitute(handlers.seed(self.model, 0), substitute_fn=value)
+            return handlers.trace(model).get_trace()
+
+    def _share(self, z: Array, site: dict[str, Any]) -> Array:
+        return z[self.places[site["name"]]].reshape(self.shapes[site["name"]])
+
+    def trace(self, z: Array) -> dict[str, Any]:
+        return self._run(functools.partial(self._share, z))
 
     def sites(self, z: Array) -> dict[str, Array]:
         """The values of the latent and deterministic sites."""
         return {
             name: site["value"]
-            for name, site in self._trace(z).items()
-            if site["type"] in ("sample", "deterministic") and not site.get("is_observed")
+            for name, site in self.trace(z).items()
+            if _latent(site) or site["type"] == "deterministic"
         }
 
-    def energy(self, z: Array) -> Array:
-        """The negative log posterior."""
-        terms = (_weight(s) * s["fn"].log_prob(s["value"]) for s in self._observed(z))
-        return z @ z / 2 - sum(term.sum() for term in terms)
-
-    def predict(self, z: Array) -> tuple[Array, Array]:
-        """The parameters of every observation, and the Fisher information on each."""
-        values, weights = [jnp.zeros(0)], [jnp.zeros(0)]
-        for site in self._observed(z):
-            d, weight = site["fn"], _weight(site)
-            shape = jnp.broadcast_shapes(d.shape(), jnp.shape(site["value"]))
-            while isinstance(d, _WRAPPERS):
-                mask = (
-                    jnp.asarray(d._mask) if isinstance(d, dist.MaskedDistribution) else jnp.ones(())
-                )
-                weight, d = weight * mask.reshape(mask.shape + (1,) * d.event_dim), d.base_dist
-            try:
-                pairs = _parameters(d, site["value"])
-            except NotImplementedError:
-                raise ValueError(
-                    f"MGVI cannot handle the {type(d).__name__} observation at the site "
-                    f"{site['name']!r}. It takes Poisson, negative binomial, normal, Bernoulli "
-                    "and binomial observations."
-                ) from None
-            for value, information in pairs:
-                values.append(jnp.broadcast_to(value, shape).ravel())
-                weights.append(jnp.broadcast_to(weight * information, shape).ravel())
-        return jnp.concatenate(values), jnp.concatenate(weights)
-
-
-def _weight(site: dict[str, Any]) -> Array:
-    return 1.0 if site["scale"] is None else site["scale"]
+    def excess(self, z: Array, priors: Array = 1.0) -> Array:
+        """The negative log posterior, less `z @ z / 2`. With `priors` at 0, the data's part."""
+        total = jnp.zeros(())
+        for site in self.trace(z).values():
+            if site["type"] != "sample" or (_latent(site) and self._mapped(site)):
+                continue
+            density = (weight(site) * site["fn"].log_prob(site["value"])).sum()
+            if _latent(site):
+                own = self._share(z, site)
+                volume = _unbounded(site["fn"]).log_abs_det_jacobian(own, site["value"]).sum()
+                density = priors * (density + volume + (own**2).sum() / 2)
+            total -= density
+        return total

@@ -31,10 +31,17 @@ class Table(NamedTuple):
     @classmethod
     def of(cls, fit: Gaussian) -> Table:
         problem, t, scale, *_ = fit.centre
-        reach = settings.TABLE_REACH * np.sqrt(np.diag(fit.marginal.covariance))
-        gain, at = fit.solver.preconditioner.gain, functools.partial(amplitude, problem)
+        at, gain = functools.partial(amplitude, problem), fit.solver.preconditioner.gain
+        return cls.spanning(at, t, fit.marginal.covariance, scale, gain, fit.informed)
+
+    @classmethod
+    def spanning(
+        cls, at: Any, t: Array, covariance: Array, scale: Array, gain: Array, informed: float
+    ) -> Table:
+        """Of the amplitudes `at` any parameters, which are `scale` at `t`."""
+        reach = settings.TABLE_REACH * np.sqrt(np.diag(covariance))
         # The energy errs by the step's square, times the root of the number of informed modes.
-        wanted = np.ceil(5 * reach * (1 + fit.informed) ** 0.25)
+        wanted = np.ceil(5 * reach * (1 + informed) ** 0.25)
         pieces = 2 * np.clip(wanted, 2, np.clip(settings.TABLE_VALUES // len(gain), 4, 40)).astype(
             np.int32
         )

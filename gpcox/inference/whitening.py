@@ -16,7 +16,7 @@ import numpy as np
 
 from gpcox.backend.arrays import Array, namespace, with_columns
 from gpcox.inference import settings
-from gpcox.inference.gaussian import Gaussian
+from gpcox.inference.gaussian import Gaussian, Marginal
 from gpcox.inference.problem import Jacobian, Problem
 from gpcox.inference.root import Root
 from gpcox.inference.table import Table
@@ -74,8 +74,14 @@ class Whitening(NamedTuple):
 
     @classmethod
     def of(cls, fit: Gaussian) -> Whitening:
-        modes, root, diagonal, gain, _ = fit.solver.preconditioner
-        (_, t, scale, mean, *_), marginal = fit.centre, fit.marginal
+        _, t, scale, mean, *_ = fit.centre
+        return cls.around(t, scale, mean, fit.solver.preconditioner, fit.marginal, fit.centre.energy)
+
+    @classmethod
+    def around(
+        cls, t: Array, scale: Array, mean: Array, block: Any, marginal: Marginal, energy: Array
+    ) -> Whitening:
+        modes, root, diagonal, gain, _ = block
         information = 1 + scale**2 * gain
         sharpness = np.sqrt(information)
         source = mean * information / scale
@@ -84,9 +90,7 @@ class Whitening(NamedTuple):
         freedom = root.squared().transpose(np.clip(1 - seen, 0, 0.99))
         spread, root = np.linalg.cholesky(marginal.covariance), root.scaled(sharpness[modes])
         following = (source, marginal.response, marginal.leverage)
-        return cls(
-            t, spread, t, span, gain, sharpness, *following, modes, root, freedom, fit.centre.energy
-        )
+        return cls(t, spread, t, span, gain, sharpness, *following, modes, root, freedom, energy)
 
     def whiten(self, residuals: np.ndarray) -> np.ndarray:
         """The `z` of residuals drawn at the anchor."""

@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import numbers
-import sys
 from typing import Any
 
 import jax
 import numpy as np
-from tqdm import tqdm
 
 from gpcox.backend import cores
-from gpcox.inference import convergence, methods, nuts
+from gpcox.inference import convergence, methods, nuts, optima
 from gpcox.inference.problem import Draws
 from gpcox.kernels.algebra import FLAT, Sum
 from gpcox.model import cells, timing, view
 from gpcox.model import layout as layouts
 from gpcox.model.layout import Layout
+from gpcox.model.progress import reporter
 from gpcox.model.search import Attempt, Search
 from gpcox.model.specification import Specification
 from gpcox.posterior.diagnostics import Diagnostics
@@ -66,13 +65,7 @@ def fit(
     if method not in METHODS:
         raise ValueError(f"method={method!r} is unknown. Choose from {', '.join(METHODS)}.")
     _check(attempt.layout, asked, seed, limit)
-    shown = sys.stderr.isatty() or "ipykernel" in sys.modules if progress is None else progress
-    with tqdm(desc=method, unit=" steps", disable=not shown, leave=False) as bar, cores.quiet():
-
-        def report(text: str) -> None:
-            bar.set_postfix_str(text, refresh=False)
-            bar.update()
-
+    with reporter(method, progress) as report, cores.quiet():
         # A mode is one point, so its probes do not depend on the seed.
         rng = np.random.default_rng(0 if method == "map" else seed)
         search = Search(rng, limit, report, lambda new: _affordable(new, asked), method == "map")
@@ -89,16 +82,22 @@ def _draw(
     search: Search, attempt: Attempt, method: str, asked: int | None, seed: int
 ) -> tuple[Attempt, Draws]:
     if (draw := METHODS[method]) is not None:
-        attempt = search.climb(attempt) if attempt.fit else search.best(attempt)
+        if attempt.rival is None:
+            attempt = search.climb(attempt) if attempt.fit else search.best(attempt)
+        if attempt.rival is not None:
+            attempt = attempt._replace(fit=search.gaussian(attempt.layout, attempt.t))
     layout, gaussian = attempt.layout, attempt.fit
     count = asked or int(np.clip(round(_USUAL_VALUES / _size(layout), -2), 100, 1000))
     if draw is None:
         draws, history = view.joint_draws(layout, count, seed, search.limit, search.report)
         return attempt._replace(history=history), draws
     single = count * layout.model.traits.size > LARGE or gaussian.solver.rounded
-    draws = draw(gaussian, count, search.rng, search.report, np.float32 if single else float)
+    options = (count, search.rng, search.report, np.float32 if single else float)
+    draws = draw(gaussian, *options)
+    if attempt.rival is not None:
+        fits = [gaussian, search.gaussian(layout, attempt.rival[0])]
+        draws = optima.mixed(fits, [draws, draw(fits[1], *options)], attempt.rival[1], search.rng)
     facts = {"converged": gaussian.converged and draws.facts.get("settled", True)}
-    facts["missed_optimum"] = attempt.missed(draws.t)
     facts["missed_time"] = timing.missed(gaussian, draws.latents)
     return attempt, dataclasses.replace(draws, facts=draws.facts | facts)
 

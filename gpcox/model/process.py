@@ -163,7 +163,7 @@ class CoxProcess:
         """Fit by "mgvi", "nuts", "joint-mgvi" or "map" (which gives one draw, the mode).
 
         By default there are 1,000 `draws`, or down to 100 on a large grid, and a progress bar
-        on a terminal or in a notebook.
+        on a terminal or in a notebook. Elsewhere a long fit writes a line every ten seconds.
         """
         posterior = fitting.fit(self._first, method, draws, seed, max_iterations, progress)
         if not posterior.diagnostics.ok:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -29,14 +30,7 @@ class Attempt(NamedTuple):
     history: tuple[dict[str, Any], ...] = ()
     enlargements: int = 0
     trims: int = 0
-    rival: np.ndarray | None = None  # the `t` of another optimum that is nearly as probable
-
-    def missed(self, t: np.ndarray) -> bool:
-        """Whether the draws `t` stay away from a rival optimum."""
-        if self.rival is None:
-            return False
-        own, rival = (np.linalg.norm(t - centre, axis=1) for centre in (self.t, self.rival))
-        return bool((rival < own).mean() < settings.VISITED)
+    rival: tuple[np.ndarray, float] | None = None  # another optimum's `t`, and its share
 
 
 def _likely(fit: Gaussian, widen: float = 1.0) -> np.ndarray:
@@ -68,6 +62,20 @@ class Search:
         lighter = attempt._replace(layout=layout, trims=attempt.trims + 1)
         return attempt if layout is attempt.layout else lighter
 
+    def gaussian(
+        self,
+        layout: Layout,
+        t: np.ndarray,
+        radius: float = _SHORT_STEPS,
+        interrupt: Callable[[Gaussian], bool] = lambda fit: False,
+    ) -> Gaussian:
+        """At the optimum nearest to `t`, on this very layout."""
+        climb = functools.partial(
+            nested.approximate, rng=self.rng, limit=self.limit, report=self.report
+        )
+        start = nested.Start(t, 0.0, radius)
+        return timing.approximate(layout, start, climb, interrupt, self.precise)
+
     def climb(
         self,
         attempt: Attempt,
@@ -84,11 +92,7 @@ class Search:
                 return futile(looked[-1]) or self._trimmed(attempt, fit) is not attempt
             return futile(fit.centre.t)
 
-        climb = functools.partial(
-            nested.approximate, rng=self.rng, limit=self.limit, report=self.report
-        )
-        start = nested.Start(attempt.t, 0.0, radius)
-        fit = timing.approximate(layout, start, climb, astray, self.precise)
+        fit = self.gaussian(layout, attempt.t, radius, astray)
         reached = attempt._replace(t=fit.centre.t, fit=fit, history=attempt.history + fit.history)
         finished = fit.converged or len(fit.history) == self.limit
         if futile(reached.t) or (finished and not fit.converged and self.limit < 20):
@@ -116,7 +120,12 @@ class Search:
             return first
         lead = self.log_mass(second) - self.log_mass(first)
         winner, loser = (second, first) if lead > 0 else (first, second)
-        return winner._replace(rival=loser.t if abs(lead) < settings.RIVAL else None)
+        if abs(lead) > settings.RIVAL or self.precise:
+            return winner
+        spec, t = first.layout.spec, np.vstack([_likely(first.fit), _likely(second.fit)])
+        cells = max(first.layout.cells, second.layout.cells, key=lambda cells: cells.size)
+        both = Layout.of(spec, cells, spec.parameters.values(t))
+        return winner._replace(layout=both, rival=(loser.t, 1 / (1 + math.exp(abs(lead)))))
 
     def log_mass(self, attempt: Attempt) -> float:
         return optima.log_mass(attempt.fit, self.rng) + attempt.layout.model.saturated()

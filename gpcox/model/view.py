@@ -13,7 +13,7 @@ import numpyro.distributions as dist
 from gpcox.backend import devices
 from gpcox.backend.arrays import Array
 from gpcox.inference.gaussian import Gaussian
-from gpcox.inference.joint import MGVI
+from gpcox.inference.joint import JointMGVI
 from gpcox.inference.problem import Draws, Report
 from gpcox.inference.whitening import Whitening
 from gpcox.model.layout import Layout
@@ -109,7 +109,7 @@ def whitened(layout: Layout, fit: Gaussian) -> Callable[[], None]:
 
 
 def joint_draws(layout: Layout, count: int, seed: int, limit: int, report: Report) -> Any:
-    """Run `MGVI` on the NumPyro model. Return its draws and history in the engine's terms."""
+    """Run `JointMGVI` on the NumPyro model. Return its draws and history in the engine's terms."""
     devices.require_jax()
     table, history = layout.spec.parameters, list[dict[str, Any]]()
 
@@ -125,7 +125,7 @@ def joint_draws(layout: Layout, count: int, seed: int, limit: int, report: Repor
         history.append({"t": t, "field_change": float(state.change)})
         report(f"iteration {len(history)}, change {float(state.change):.2g}")
 
-    mgvi = MGVI(functools.partial(sample_counts, layout, True))
+    mgvi = JointMGVI(functools.partial(sample_counts, layout, True))
     result = mgvi.run(jax.random.key(seed), limit, progress_bar=False, callback=record)
     sites = mgvi.get_samples(jax.random.key(seed + 1), result.state, count)
     latents = [

@@ -80,8 +80,19 @@ class Diagnostics:
                     "values beyond it, so give a wider prior before reading it or forecasting far."
                 )
             )
+        return cls._of(found, prior_only, facts)
+
+    @classmethod
+    def of_chains(cls, facts: dict[str, float], faults: Sequence[str]) -> Diagnostics:
+        """For a model that has only exact steps to judge, and any `faults` of its components."""
+        return cls._of([*_draws("mgvi", facts), *map(_problem, faults)], (), facts)
+
+    @classmethod
+    def _of(
+        cls, found: list[Finding], prior_only: Sequence[str], facts: dict[str, float]
+    ) -> Diagnostics:
         problems, notes = (tuple(text for bad, text in found if bad == side) for side in (1, 0))
-        converged = facts["converged"] == 1 and facts.get("r_hat", 1) <= settings.R_HAT
+        converged = facts.get("converged", 1) == 1 and facts.get("r_hat", 1) <= settings.R_HAT
         converged &= "drift" not in facts or convergence.settled(facts)
         return cls(converged, problems, notes, tuple(prior_only), facts)
 
@@ -100,11 +111,8 @@ def _search(facts: dict[str, float]) -> Iterator[Finding]:
         yield _note(f"Converged in {rounds}.")
     else:
         yield _problem(f"Did not converge in {rounds}. Raise max_iterations.")
-    if facts.get("missed_optimum"):
-        yield _problem(
-            "A slow and a fast rate explain the data about equally well, and the draws hold only "
-            "one. Allow both, with season= or a sum of two kernels."
-        )
+    if share := facts.get("second_optimum"):
+        yield _note(f"A slow and a fast rate both suit the data. The lesser has {share:.0%} of draws.")
     if not facts.get("missed_time", 0) <= _MISSED_TIME:
         yield _problem(
             "A step could also lie at a time that the draws do not reach. Add another Step, or "

@@ -62,7 +62,8 @@ class Ring(Module):
     def lags(self) -> Array:
         """The separations (images, size // 2 + 1) at which the kernel is summed."""
         steps = np.arange(self.size // 2 + 1) + self.size * np.array(self.images)[:, None]
-        return self.spacing * steps.astype(getattr(self.spacing, "dtype", float))
+        kind = float if namespace(self.spacing) is np else self.spacing.dtype
+        return self.spacing * steps.astype(kind)
 
     @property
     def images(self) -> tuple[int, ...]:
