@@ -23,6 +23,7 @@ FORMAT = 2
 _SEAL = b"gpcox CRC-32"
 _PLAIN = (
     "found grid parameters free prior_parameters covariance method seed chains sample_stats history"
+    " log_prior"
 )
 _DATES = {"units": "microseconds since 1970-01-01", "calendar": "proleptic_gregorian"}
 

@@ -48,6 +48,12 @@ def drift(before: np.ndarray, trace: np.ndarray, named: int) -> dict[str, float]
     return {"memory": float(memory.max(initial=0)), "drift": float(beyond.max(initial=0))}
 
 
+def widening(before: np.ndarray, trace: np.ndarray) -> float:
+    """The largest growth of a log sd between rounds, less about a standard error."""
+    growth = np.log(trace.std((0, 1)) / before.std((0, 1))).max(initial=0)
+    return float(growth - 1 / math.sqrt(len(trace)))
+
+
 def settled(facts: dict[str, float]) -> bool:
     return facts["memory"] <= settings.MEMORY and facts["drift"] <= settings.DRIFT
 

@@ -52,6 +52,7 @@ class Density:
         self.parameters = np.array(silent[: min(settings.MOST_PARAMETERS, model.size - 1)], int)
         self.latents = np.setdiff1d(np.arange(model.size), self.parameters)
         self.sites = [own for p in places if len(own := np.flatnonzero(np.isin(self.latents, p)))]
+        self.named = [i for site in self.sites if len(site) <= settings.SMALL_SITE for i in site]
         self.rotations: list[tuple[Array, Array]] = []  # of sites, into their Hessian's axes
         self.uniform = self._uniform()
 

@@ -26,6 +26,7 @@ from gpcox.inference.transitions import Target
 from gpcox.inference.whitening import Whitening
 
 _FIRST_PRECISION = 1e4  # for the first secants, which must not overflow under a vague prior
+_STARTS, _ROUGH_STEPS = 16, 40  # of the search that passes over poor local optima
 _REFRESHES = 12  # of the Hessian, at most, on the way to the mean for one value of the parameters
 
 
@@ -41,12 +42,38 @@ class State(NamedTuple):
     updates: int = 0
 
 
+def _descend_roughly(objective: Any, x: Array) -> tuple[Array, Array]:
+    """Each row's lowest point by Rprop (Riedmiller and Braun 1993), which needs no scales."""
+    step, last, best, lowest = np.full(x.shape, 0.1), 0.0, x, np.full(len(x), np.inf)
+    for _ in range(_ROUGH_STEPS):
+        energy, gradient = objective(x)
+        best, lowest = np.where((energy < lowest)[:, None], x, best), np.fmin(energy, lowest)
+        sign = np.sign(np.nan_to_num(gradient, nan=0.0))
+        step *= np.where(sign * last < 0, 0.5, np.where(sign * last > 0, 1.2, 1))
+        x, last = np.where(np.isfinite(energy)[:, None], x - step * sign, x / 2), sign
+    return best, lowest
+
+
 def init(density: Density, pairs: int, rng: np.random.Generator) -> State:
+    """The parameters start at their priors' mode, and the small sites at the best of some."""
     free, size = len(density.parameters), len(density.latents)
-    marginal = Marginal(np.eye(free) / 4, np.zeros((free, size)), np.zeros(free), np.ones(free))
-    noise, zeros = rng.standard_normal((pairs, size)), np.zeros(free)
-    own = (np.zeros(size), np.full(size, _FIRST_PRECISION), None, marginal)
-    return State(zeros, *own, Walk(zeros, zeros, 1.0, 1.0), np.vstack([noise, -noise]))
+    named = np.isin(np.arange(size), density.named)
+
+    def by_parameters(t: Array) -> tuple[Array, Array]:
+        energy, gradient, _ = density(t, np.zeros((1, size)))
+        return energy + np.vecdot(t, t) / 2, gradient + t
+
+    def by_latents(x: Array) -> tuple[Array, Array]:
+        energy, _, gradient = density(t, x)
+        return energy + np.vecdot(x, x) / 2, (gradient + x) * named
+
+    t, zeros = _descend_roughly(by_parameters, np.zeros((1, free)))[0][0].clip(-8, 8), np.zeros(free)
+    starts = rng.uniform(-2, 2, (_STARTS, size)) * named * np.linspace(0, 1, _STARTS)[:, None]
+    means, energies = _descend_roughly(by_latents, starts)
+    marginal = Marginal(np.eye(free) / 4, np.zeros((free, size)), zeros, np.ones(free))
+    own = (means[energies.argmin()], np.full(size, _FIRST_PRECISION), None, marginal)
+    noise = rng.standard_normal((pairs, size))
+    return State(t, *own, Walk(zeros, zeros, 1.0, 1.0), np.vstack([noise, -noise]))
 
 
 def _secants(density: Density, state: State, steps: Array) -> Array:
@@ -68,13 +95,12 @@ def _hessian(density: Density, state: State, modes: Array) -> Array:
 
 def _factorised(density: Density, state: State) -> State:
     size, precision, modes = len(state.mean), state.precision.copy(), np.arange(len(state.mean))
-    if size > 4 * settings.HESSIAN_PROBES:
+    if size > settings.HESSIAN_BLOCK:
         signs = np.random.default_rng(0).choice([-1.0, 1.0], (settings.HESSIAN_PROBES, size))
         steps = signs * settings.SECANT_STEP / np.sqrt(precision)
         precision = np.maximum((_secants(density, state, steps) / steps).mean(axis=0), 1)
         wanted = precision - 1 - settings.INFORMED
-        for site in (site for site in density.sites if len(site) <= settings.SMALL_SITE):
-            wanted[site] = np.inf
+        wanted[density.named] = np.inf
         count = np.clip((wanted > 0).sum(), 1, settings.HESSIAN_BLOCK)
         modes = np.sort(np.argsort(-wanted)[:count])
     matrix = _hessian(density, state, modes)
@@ -133,8 +159,7 @@ def _coordinates(density: Density, state: State) -> tuple[Scaled, Whitening]:
     t, size, covariance = state.t, len(state.mean), state.marginal.covariance
     at, ones = functools.partial(density.amplitudes, t), np.ones(size)
     table = Table.spanning(at, t, covariance, ones, state.block.gain, _informed(state))
-    named = [i for site in density.sites if len(site) <= settings.SMALL_SITE for i in site]
-    watched = tuple(named[: settings.MOST_PARAMETERS])
+    watched = tuple(density.named[: settings.MOST_PARAMETERS])
     traits = Traits(size, size, size, False, False, watched, (), 1, (), (), compilable=False)
     whitening = Whitening.around(t, ones, state.mean, state.block, state.marginal, 0.0)
     return Scaled(table, density, traits), whitening
@@ -144,22 +169,26 @@ def _stepped(density: Density, state: State, z: Array) -> State:
     """A Newton step of the parameters, on the energy averaged over draws that move with them."""
     (problem, whitening), free = _coordinates(density, state), len(state.t)
     steps = settings.SECANT_STEP * np.vstack([np.zeros(free), np.eye(free), -np.eye(free)])
-    u, response = steps.repeat(len(z), axis=0), whitening.response
-    inverse = np.linalg.inv(whitening.spread)
-    for _ in range(2):  # the second time, the mean follows the parameters
-        own = whitening._replace(response=response)
+    u, inverse = steps.repeat(len(z), axis=0), np.linalg.inv(whitening.spread)
+
+    def derivatives(shifts: Array) -> tuple[Array, ...]:
+        """The gradient in u, and its and z's by u, if each u moves the mean by its row in z."""
+        white = with_columns(shifts.copy(), whitening.modes, whitening.root.apply(shifts[:, whitening.modes]))
+        own = whitening._replace(response=inverse.T @ white)
         forces = own.force(problem, u, np.tile(z, (len(steps), 1)), problem.table)
         by_u, by_z = (np.nan_to_num(f).reshape(len(steps), len(z), -1).mean(1) for f in forces)
-        within, across = (
-            (f[1 : 1 + free] - f[1 + free :]) / (2 * settings.SECANT_STEP) for f in (by_u + steps, by_z)
-        )
-        white = with_columns(across.copy(), own.modes, own.root.apply(across[:, own.modes]))
-        response = response - inverse.T @ white
+        changes = (f[1 : 1 + free] - f[1 + free :] for f in (by_u + steps, by_z))
+        return own.response, by_u[0], *(change / (2 * settings.SECANT_STEP) for change in changes)
+
+    # The mean must follow the parameters, as far as a secant along its pull says.
+    pull = -derivatives(np.zeros((free, len(state.mean))))[3]
+    stiffness = np.vecdot(pull, pull + derivatives(pull)[3]) / (np.vecdot(pull, pull) + 1e-300)
+    response, by_u, within, _ = derivatives(pull / np.maximum(stiffness, 0.5)[:, None])
     # One update may widen the parameters' Gaussian only so far, since a secant can be misled.
     values, axes = np.linalg.eigh((within + within.T) / 2)
     curvature = inverse.T @ (axes * np.maximum(abs(values), 1 / 4)) @ axes.T @ inverse
     values, axes = np.linalg.eigh(curvature)
-    covariance, gradient = axes / np.maximum(values, 1) @ axes.T, inverse.T @ by_u[0]
+    covariance, gradient = axes / np.maximum(values, 1) @ axes.T, inverse.T @ by_u
     walk = state.walk.onward(-covariance @ gradient, gradient, 1.0)
     point = whitening._replace(response=response).place(problem, (inverse @ walk.step)[None], 0 * z[:1])
     scale = problem.table.amplitude(point.t[0])
@@ -199,7 +228,7 @@ def settled(density: Density, state: State, steps: int) -> tuple[State, Array]:
 
 def update(density: Density, state: State, steps: int) -> State:
     if not state.updates and density.uniform and not density.rotations:
-        state = _rotated(density, settled(density, state, steps)[0])
+        state = _rotated(density, state)
     state, z = settled(density, state, steps)
     state = _stepped(density, state, z) if len(state.t) else state
     return state._replace(updates=state.updates + 1)

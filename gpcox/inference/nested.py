@@ -52,12 +52,14 @@ def approximate(
     probes = [(np.sign(a), b) for a, b in (gaussian.noise(problem, rng) for _ in range(count))]
     guesses: list[Any] = [0.0] * (count + free + 1)
     walk, near, updates = Walk(np.zeros(free), np.zeros(free), 1.0, start.radius), False, 0
-    slack = settings.FIRST_SLACK
+    slack, spent = settings.FIRST_SLACK, 0  # products with the metric, by the latest block
     for iteration in range(limit):
         if near and fit.centre.far:
-            fit = _arrived(fit, precise)
-        elif fit.solver.staleness(fit.centre) > settings.STALE[near]:
-            fit = fit._replace(solver=Solver.at(fit.centre, precise))
+            fit, spent = _arrived(fit, precise), 0
+        elif fit.solver.staleness(fit.centre) > settings.STALE[near] and (
+            traits.width < settings.LARGE or spent > fit.solver.preconditioner.price
+        ):  # a large problem keeps its block until the solves have cost as much as a new one
+            fit, spent = fit._replace(solver=Solver.at(fit.centre, precise)), 0
         centre, solver = fit.centre, fit.solver
         sharpness = np.sqrt(1 + centre.scale**2 * solver.preconditioner.gain)
         # Where eta is curved and the counts are large, a loose step's error takes many to undo.
@@ -71,6 +73,7 @@ def approximate(
             others = [(*p, tight) for p in probes] + [(*p, loose) for p in [*pulls.rows(), lift]]
             rows += [(a, b, x / sharpness, bound) for (a, b, bound), x in zip(others, guesses)]
         newton, *solved = solutions = list(solver.solve(centre, rows))
+        spent += sum(int(solution.iterations) for solution in solutions)
         diagonal = solver.preconditioner.diagonal * solver.stretch(centre) ** 2
         informed = min(_determined(problem, diagonal), traits.bins)
         field_change = math.sqrt(max(-centre.gradient @ newton.x, 0) / (1 + informed))

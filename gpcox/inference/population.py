@@ -78,7 +78,8 @@ def rounds(
             shortfall = convergence.shortfall(facts, draws)
             # What is left of the budget, in runs like this one.
             left = (1 - chains.spent) * settings.BUDGET / (infos.n_steps.sum() * chains.cost)
-            steady = convergence.settled(facts) and not rough
+            widening = convergence.widening(before[..., :free], trace[..., :free])
+            steady = convergence.settled(facts) and not rough and widening <= settings.WIDENING
             if left < 1 or length >= settings.LONGEST_RUN or (steady and shortfall <= 1):
                 break
             if steady and (shortfall < settings.RETUNE_ABOVE or not retuned):

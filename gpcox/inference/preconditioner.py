@@ -21,6 +21,7 @@ class Preconditioner(NamedTuple):
     diagonal: Array  # a rough posterior variance for each latent
     gain: Array  # the problem's estimate, made exact on the block
     packets: Any  # for the last latents, if the data inform more than the block holds
+    price: int = 0  # the products with the metric that it took to make
 
     def __call__(self, x: Array) -> Array:
         block = self.root.apply(self.root.transpose(x.take(self.modes, -1)))
@@ -60,7 +61,7 @@ def _best(information: np.ndarray, count: int) -> np.ndarray:
 
 
 def _chosen(problem: Problem, information: np.ndarray, rough: bool) -> tuple[Array, Array]:
-    """The block's latents: each group's own (groups, m) if one block cannot hold them, and the rest."""
+    """The block's latents: each group's own (groups, m), if one block is too small; the rest."""
     size, traits = block_size(problem, information), problem.traits
     size = min(size, settings.ROUGH_BLOCK) if rough else size
     informed = information > settings.INFORMED
@@ -90,8 +91,8 @@ def _probed(problem: Problem, jacobian: Jacobian, weights: Array, probes: Array,
 
 def _gram(
     problem: Problem, jacobian: Jacobian, weights: Array, own: Array, shared: Array, quick: bool
-) -> tuple[Array, Array, Array]:
-    """`J'WJ`, in the three parts of a `Root`."""
+) -> tuple[Array, Array, Array, int]:
+    """`J'WJ`, in the three parts of a `Root`, and the number of probes."""
     gram, probed = np.zeros((len(shared), len(shared))), np.arange(len(shared))
     for places, block in jacobian.grams(weights, shared) if quick and not own.size else ():
         gram[np.ix_(places, places)], probed = block, np.setdiff1d(probed, places)
@@ -100,7 +101,8 @@ def _gram(
     gram[:, probed] = gram[probed].T
     # No two groups share a bin, so one probe serves them all.
     blocks = _probed(problem, jacobian, weights, own.T, own.ravel()).reshape(own.shape[1], *own.shape)
-    return blocks.swapaxes(0, 1), rows[:, : own.size].T.reshape(own.size, len(shared)), gram
+    links = rows[:, : own.size].T.reshape(own.size, len(shared))
+    return blocks.swapaxes(0, 1), links, gram, len(probed) + len(blocks)
 
 
 def factorise(
@@ -112,7 +114,7 @@ def factorise(
     modes, scales = np.r_[own.ravel(), shared].astype(np.int32), (amplitude[own], amplitude[shared])
     # Very rich data can make the block indefinite, by the quick blocks' errors or by rounding.
     for quick, ridge in ((True, 1e-13), (False, 1e-13), (False, 1e-9)):
-        blocks, links, gram = _gram(problem, jacobian, weights, own, shared, quick)
+        blocks, links, gram, price = _gram(problem, jacobian, weights, own, shared, quick)
         exact = np.r_[np.einsum("gii->gi", blocks).ravel(), gram.diagonal()]
         for block, scale in zip((blocks, gram), scales):
             block *= scale[..., None] * scale[..., None, :]
@@ -129,4 +131,5 @@ def factorise(
     if packets is not None:
         diagonal[-packets.size :] = packets.diagonal()
     diagonal[modes] = root.squared().apply(np.ones(len(modes)))
-    return Preconditioner(modes, root, diagonal, with_columns(gain.copy(), modes, exact), packets)
+    gain = with_columns(gain.copy(), modes, exact)
+    return Preconditioner(modes, root, diagonal, gain, packets, price)

@@ -78,6 +78,7 @@ EARLY_DIVERGENCES = 3  # times the verdict's share are allowed while the starts 
 FIRST_ROUND = 3  # trajectories, which only tune the chains
 CHANCE = 2.0  # standard errors of a drift that may be chance
 DRIFT = 0.2  # sd between rounds, beyond that; what is still to come is about half as much
+WIDENING = 0.03  # of a parameter's log sd between rounds; more means that a tail is still filling
 MEMORY = 0.7  # the correlation across a round, over which a drift could hide
 RETUNE_ABOVE = 2.5  # if a round must be this many times longer, better tuning is cheaper
 

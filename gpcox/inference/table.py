@@ -6,6 +6,7 @@ The accept step uses the true amplitudes, so an error here costs time but no acc
 from __future__ import annotations
 
 import functools
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -13,8 +14,19 @@ import scipy.linalg
 
 from gpcox.backend import cores
 from gpcox.backend.arrays import Array, namespace
+from gpcox.backend.maps import join
 from gpcox.inference import settings
 from gpcox.inference.gaussian import Gaussian, amplitude
+
+
+def _stretches(patterns: np.ndarray) -> tuple[tuple[Array, Array], ...]:
+    """A parameter acts on one term's latents, so in a large model most of the patterns are 0."""
+    acting, cuts = abs(patterns) > 1e-9, [0, patterns.shape[1]]
+    if patterns.shape[1] >= settings.LARGE:
+        cuts += [*acting.argmax(axis=1), *(cuts[1] - acting[:, ::-1].argmax(axis=1))]
+    spans = itertools.starmap(slice, itertools.pairwise(sorted(set(cuts))))
+    pairs = [(acting[:, span].any(axis=1), span) for span in spans]
+    return tuple((np.eye(len(rows))[rows], patterns[rows, span]) for rows, span in pairs)
 
 
 class Table(NamedTuple):
@@ -26,7 +38,7 @@ class Table(NamedTuple):
     pieces: Array  # their number less one,
     first: Array  # and the first one's row
     rows: Array  # (knots, patterns)
-    patterns: Array  # (patterns, latents)
+    patterns: tuple[tuple[Array, Array], ...]  # by stretch of latents: which act, and those there
 
     @classmethod
     def of(cls, fit: Gaussian) -> Table:
@@ -58,7 +70,7 @@ class Table(NamedTuple):
             rows.append(vectors[:, values > 1e-3])
             patterns.append(rows[-1].T @ curve)
         first = np.cumsum(pieces + 1, dtype=np.int32) - pieces - 1
-        arrays = (scipy.linalg.block_diag(*rows), np.concatenate(patterns))
+        arrays = (scipy.linalg.block_diag(*rows), _stretches(np.concatenate(patterns)))
         return cls(scale, t - reach, 2 * reach / pieces, pieces, first, *arrays)
 
     def _pieces(self, t: Array) -> tuple[Array, Array]:
@@ -70,9 +82,14 @@ class Table(NamedTuple):
         return left + (place - index.astype(t.dtype))[..., None] * rise, rise
 
     def amplitude(self, t: Array) -> Array:
-        return self.scale * namespace(t).exp(self._pieces(t)[0].sum(-2) @ self.patterns)
+        weights = self._pieces(t)[0].sum(-2)
+        logs = join([weights @ acting.T @ own for acting, own in self.patterns])
+        return self.scale * namespace(t).exp(logs)
 
     def pull(self, t: Array, gradient: Array) -> Array:
         """From a gradient in the log amplitudes to one in `t`."""
-        by_pattern = gradient @ self.patterns.T
+        by_pattern, first = 0, 0
+        for acting, own in self.patterns:
+            by_pattern += gradient[..., first : first + own.shape[1]] @ own.T @ acting
+            first += own.shape[1]
         return (self._pieces(t)[1] * by_pattern[..., None, :]).sum(-1) / self.step

@@ -81,7 +81,7 @@ class Whitening(NamedTuple):
     def around(
         cls, t: Array, scale: Array, mean: Array, block: Any, marginal: Marginal, energy: Array
     ) -> Whitening:
-        modes, root, diagonal, gain, _ = block
+        modes, root, diagonal, gain, *_ = block
         information = 1 + scale**2 * gain
         sharpness = np.sqrt(information)
         source = mean * information / scale

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import numpyro.distributions as dist
+from numpyro.distributions.constraints import unit_interval
+from numpyro.distributions.transforms import AffineTransform, SigmoidTransform
 
 from gpcox.data.axes import MICROSECONDS, Axis
 from gpcox.data.counts import Counts
@@ -36,6 +38,7 @@ _EVENT_BINS = 4  # per event, in which their clumping is sought
 # Log-normal priors: the median, and the sd in logs. Lengths are in windows.
 _TREND = ((0.5, 1.0), (0.6, 0.5))  # scale and length: it outlasts a forecast, and may bend
 _SHORT = ((0.3, 1.3), (1 / 30, 1.0))
+_REGIONAL = (-1.4, 1.2)  # logit-normal, from a region's width to half the map's
 # A rough term can pass for noise, and leave the dispersion free to wander towards 0. So where the
 # bins' scatter is well measured, the dispersion's prior is this share of it.
 _NOISE = (0.7, 0.3)
@@ -88,7 +91,7 @@ def choose(data: Any, options: Options) -> tuple[Options, str]:
         ("effects of the regions", "region" in added),
         ("noise in each bin" + " with outliers" * bool(found.wild.any()), noisy),
     ]
-    changes |= {"kernel": _kernel(counts, rich, short), "covariates": terms | added}
+    changes |= {"kernel": _kernel(counts, rich, short, "region" in added), "covariates": terms | added}
     text = _sentence([phrase for phrase, present in words if present])
     text += "".join(f" A season of {period} needs finer bins= to be fitted." for period in hidden)
     return dataclasses.replace(options, **changes), text
@@ -101,12 +104,15 @@ def _sentence(parts: list[str]) -> str:
     return f"The automatic model found {listed}."
 
 
-def _kernel(counts: Counts, rich: bool, short: bool) -> Kernel | bool:
+def _kernel(counts: Counts, rich: bool, short: bool, regional: bool) -> Kernel | bool:
     time, ndim = counts.frame.time, len(counts.cuts)
     if ndim == 1 and not rich:
         return True
+    lasting = _between_regions(counts) if regional else None
+    if time is None and short:
+        return Matern32(name="") + Matern12(name="short")
     if time is None:
-        return Matern32(name="") + Matern12(name="short") if short else True
+        return Matern32(lengthscale=lasting) if lasting else True
     span = float(np.ptp(counts.window.bounds[time]))
 
     def term(family: Any, priors: Any, name: str) -> Kernel:
@@ -121,8 +127,17 @@ def _kernel(counts: Counts, rich: bool, short: bool) -> Kernel | bool:
     if ndim > 1:
         space = tuple(axis for axis in range(ndim) if axis != time)
         size = dist.LogNormal(math.log(_SHORT[0][0]), _SHORT[0][1])
-        kernel += Matern32(dims=space, name="map") + Matern32(size, name="interaction")
+        kernel += Matern32(lengthscale=lasting, dims=space, name="map")
+        kernel += Matern32(size, name="interaction")
     return kernel
+
+
+def _between_regions(counts: Counts) -> Any:
+    """A prior on length scales that are longer than a region, whose own effect holds the rest."""
+    side = math.sqrt(np.median([region.area for region in counts.regions]))
+    top = math.sqrt(np.diff(counts.window.bounds[:2]).prod()) / 2
+    steps = [SigmoidTransform(), AffineTransform(side, max(top - side, side), unit_interval)]
+    return dist.TransformedDistribution(dist.Normal(*_REGIONAL), steps)
 
 
 def _series(first: Any, counts: Counts, time: int | None, step: Any = None) -> tuple[Series, float]:

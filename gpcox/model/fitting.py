@@ -141,9 +141,15 @@ def _package(attempt: Attempt, method: str, seed: int, draws: Draws) -> Posterio
     sds = {
         n: draws.t[:, spec.parameters.slots(n)].std(axis=0).max() for n in spec.parameters.free()
     }
+    log_prior = {
+        name: sum(model.priors[i].log_density(draws.t[:, i]) for i in set(spec.parameters.slots(name)))
+        for name in sds
+    }
     for basis, part in zip(model.bases, parts):
         if isinstance(basis, Scalars):
-            sds |= {n: x.std() for n, p, x in zip(basis.names, basis.priors, part.T) if p.spread}
+            free = [(n, p, x * 1.0) for n, p, x in zip(basis.names, basis.priors, part.T) if p.spread]
+            sds |= {name: x.std() for name, _, x in free}
+            log_prior |= {name: own.log_density(x) for name, own, x in free}
     judgement = layout.judge(model.values(_thin(draws.t)))
     pointwise = any(source.pointwise for source in spec.sources)
     facts = draws.facts | {
@@ -178,6 +184,7 @@ def _package(attempt: Attempt, method: str, seed: int, draws: Draws) -> Posterio
         prior_parameters=_parameters(layout, prior_t, prior_parts),
         covariance=_covariance(spec, prior_t[:200], _thin(draws.t)),
         found=spec.found,
+        log_prior=log_prior,
         method=method,
         seed=int(seed),
         chains=draws.chains,

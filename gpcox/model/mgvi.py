@@ -62,8 +62,8 @@ class MGVI:
         model, rng = StandardModel(functools.partial(self.model, *args, **kwargs)), _generator(rng_key)
         with cores.quiet():
             self._density = Density(model, rng)
-        self._sites = jax.jit(functools.partial(jax.lax.map, model.sites))
-        return general.init(self._density, self.num_pairs, rng)
+            self._sites = jax.jit(functools.partial(jax.lax.map, model.sites))
+            return general.init(self._density, self.num_pairs, rng)
 
     @in_float64
     def update(self, state: State) -> tuple[State, float]:

@@ -94,7 +94,7 @@ def specify(data: Any, options: Options) -> Specification:
     first, parameters = next(iter(tallies.values())), Parameters()
     limits = np.array([counts.window.bounds for counts in tallies.values()])
     bounds = list(zip(limits[..., 0].min(axis=0).tolist(), limits[..., 1].max(axis=0).tolist()))
-    context = Context(tallies, parameters, _domain(first.frame, bounds), options.intercept is None)
+    context = Context(tallies, parameters, domain(first.frame, bounds), options.intercept is None)
     terms = _terms(options, first)
     fields = _fields(
         options, context, any(isinstance(t, Step) and t.unknown for t in terms.values())
@@ -156,7 +156,7 @@ def binned(data: Events | Counts, bins: Any) -> Counts:
     return counts
 
 
-def _domain(frame: Frame, bounds: Sequence[tuple[float, float]]) -> Domain:
+def domain(frame: Frame, bounds: Sequence[tuple[float, float]]) -> Domain:
     return Domain(
         bounds,
         [axis == frame.time for axis in range(len(bounds))],

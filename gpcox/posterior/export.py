@@ -3,42 +3,12 @@
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 
 from gpcox.posterior.fit import Fit
+from gpcox.posterior.pointwise import log_likelihood
 from gpcox.posterior.tables import places
 
 MAX_VALUES = 20_000_000  # in each array with a value per draw and bin
-
-
-def log_likelihood(fit: Fit, expected: np.ndarray) -> np.ndarray:
-    """(draws, observed bins), given their expected counts."""
-    data, seen = fit.data, fit.data.observed.ravel()
-    counts, log_effort = data.counts.ravel()[seen], np.log(data.effort.ravel()[seen])
-    tally, rates = (_tally(fit)[seen], fit.cell_rates()[0]) if fit.pointwise else (None, None)
-
-    def sample(chunk: slice) -> np.ndarray:
-        eta, values = (
-            np.log(expected[chunk] + 1e-300),
-            fit.log_density(counts, expected[chunk], chunk),
-        )
-        if tally is None or rates is None:
-            return values
-        # Add the density of where each event lies within its bin, which the fit also saw.
-        log_rate = np.log(rates(chunk).reshape(len(eta), -1) + 1e-300)
-        return values + (tally @ log_rate.T).T - counts * (eta - log_effort)
-
-    return fit.collect(sample, len(counts))
-
-
-def _tally(fit: Fit) -> Any:
-    """The number of events in each bin (row) and cell (column)."""
-    assert fit.events is not None
-    data, events, groups = fit.data, fit.events, fit.data.rows
-    bins, cells = data.counts.size // groups, int(np.prod(fit.grid.shape))
-    member = events.member.astype(np.int64)
-    pairs = (member * bins + data.locate(events.x), member * cells + fit.grid.locate(events.x))
-    return sparse.csr_array((np.ones(len(events)), pairs), (bins * groups, cells * groups))
 
 
 def groups(fit: Fit, per_bin: bool = True) -> dict[str, Any]:
@@ -68,11 +38,14 @@ def groups(fit: Fit, per_bin: bool = True) -> dict[str, Any]:
             {"counts": ("bin", fit.data.counts.ravel()[seen].astype(np.int64))}, coords
         ),
     }
+    if fit.log_prior:
+        result["log_prior"] = dataset(fit.log_prior, fit.chains)
     if fit.sample_stats:
         result["sample_stats"] = dataset(fit.sample_stats, fit.chains)
     if per_bin:
         expected = fit.collect(fit.expected(fit.data.observed), len(seen))
-        result["posterior"].update(dataset({"expected": expected}, fit.chains, "bin"))
+        own = fit.expected_counts().reshape(fit.draws, -1)[:, seen]
+        result["predictions"] = dataset({"expected": own}, fit.chains, "bin")
         for name, values in (
             ("posterior_predictive", fit.sample_counts(expected, 0)),
             ("log_likelihood", log_likelihood(fit, expected)),

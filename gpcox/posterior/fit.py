@@ -52,6 +52,7 @@ class Fit:
     history: dict[str, np.ndarray]
     diagnostics: Diagnostics
     found: str = ""  # what the automatic model holds, in words
+    log_prior: Any = None  # by parameter, the density of each draw
     model: Any = None  # the CoxProcess
 
     def of(self, name: str) -> Self:

@@ -156,6 +156,10 @@ class Prior(Module):
         u, slope = self._warped(t)
         return self._bound(self.centre + self.spread * u)[1] * self.spread * slope
 
+    def log_density(self, t: np.ndarray) -> np.ndarray:
+        """At the `value` of `t`."""
+        return -(t**2 + math.log(2 * math.pi)) / 2 - np.log(self.slope(t) + 1e-300)
+
     def coordinate(self, value: Array) -> Array:
         """The inverse of `value`."""
         u = value
