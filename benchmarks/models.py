@@ -42,7 +42,9 @@ def eight_schools(rng):
 
 def radon(rng):
     county, floor = rng.choice(85, 919, p=rng.dirichlet(np.ones(85))), rng.random(919) < 0.2
-    y = rng.normal(rng.normal(1.5, 0.35, 85)[county] + rng.normal(-0.6, 0.3, 85)[county] * floor, 0.7)
+    y = rng.normal(
+        rng.normal(1.5, 0.35, 85)[county] + rng.normal(-0.6, 0.3, 85)[county] * floor, 0.7
+    )
 
     def model():
         mu_a, mu_b = (sample(name, dist.Normal(0, 10)) for name in ("mu_a", "mu_b"))
@@ -74,7 +76,11 @@ def latent_gp(rng):
         rho, alpha = sample("rho", dist.Gamma(25, 4)), sample("alpha", dist.HalfNormal(2))
         matrix = alpha**2 * jnp.exp(-(((x[:, None] - x) / rho) ** 2) / 2) + 1e-8 * np.eye(11)
         z = sample("z", dist.Normal().expand([11]))
-        sample("y", dist.Poisson(jnp.exp(deterministic("mean", jnp.linalg.cholesky(matrix) @ z))), obs=y)
+        sample(
+            "y",
+            dist.Poisson(jnp.exp(deterministic("mean", jnp.linalg.cholesky(matrix) @ z))),
+            obs=y,
+        )
 
     return model
 
@@ -99,7 +105,10 @@ def mixture(rng):
         centres = sample("mean", dist.TransformedDistribution(
             dist.Normal(0, 2).expand([2]).to_event(1), dist.transforms.OrderedTransform()
         ))  # fmt: skip
-        sd, shares = sample("sd", dist.HalfNormal(2)), sample("shares", dist.Dirichlet(np.full(2, 5.0)))
+        sd, shares = (
+            sample("sd", dist.HalfNormal(2)),
+            sample("shares", dist.Dirichlet(np.full(2, 5.0))),
+        )
         parts = jnp.log(shares) + dist.Normal(centres, sd).log_prob(y[:, None])
         factor("y", jax.nn.logsumexp(parts, axis=1).sum())
 
@@ -197,7 +206,9 @@ def nuts(name, count=1000, **options):
 def exact(name):
     found, least = nuts(name, 6000, target_accept_prob=0.9)
     keys = ("mean", "sd", "q025", "q975")
-    figures = {k: [v.mean(0), v.std(0), *np.quantile(v, [0.025, 0.975], 0)] for k, v in found.items()}
+    figures = {
+        k: [v.mean(0), v.std(0), *np.quantile(v, [0.025, 0.975], 0)] for k, v in found.items()
+    }
     posterior = {k: dict(zip(keys, np.round(own, 6).tolist())) for k, own in figures.items()}
     return {"posterior": posterior, "ess": round(least)}
 

@@ -206,7 +206,9 @@ def exact(name):
     draws, posterior = jax.tree.map(np.asarray, mcmc.get_samples()), {}
     draws["expected"] = draws["expected"][:, model.data.informative]
     for key in ["expected", *model.prior(1).free]:
-        logs = key.endswith(("expected", "scale", "background", "dispersion", "drift", "smoothness"))
+        logs = key.endswith(
+            ("expected", "scale", "background", "dispersion", "drift", "smoothness")
+        )
         values = np.log(draws[key]) if logs else draws[key]
         figures = [values.mean(0), values.std(0), *np.quantile(values, [0.025, 0.975], axis=0)]
         own = {k: np.round(v, 4).tolist() for k, v in zip(("mean", "sd", "q025", "q975"), figures)}

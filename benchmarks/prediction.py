@@ -53,7 +53,9 @@ def fires(folder, data, side=32):
         return xlogy(test, mean / mean.sum() / (size / size.sum() + 1e-300)).sum() / test.sum()
 
     def smooth(years, width):
-        blurred, share = (gaussian_filter(a, width) for a in (years.sum(-1) + 0.5 * size / size.max(), size))
+        blurred, share = (
+            gaussian_filter(a, width) for a in (years.sum(-1) + 0.5 * size / size.max(), size)
+        )
         return blurred / (share + 1e-300) * size
 
     widths = np.geomspace(0.2, 4, 25)  # tuned on the year before

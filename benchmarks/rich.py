@@ -57,12 +57,16 @@ def glasgow(data, series):
 def glasgow_years(data, series):
     zones, table = glasgow_table(data)
     observed, expected, pm10 = (table[key].to_numpy() for key in ("observed", "expected", "pm10"))
-    counts = gpcox.Counts.in_regions(observed, zones, times=np.arange(2007, 2013), expected=expected)
+    counts = gpcox.Counts.in_regions(
+        observed, zones, times=np.arange(2007, 2013), expected=expected
+    )
     return counts, {"covariates": {"zone": gpcox.RegionEffect(), "pm10": pm10}}
 
 
 def commits(data, series):
-    return gpcox.Events(pd.to_datetime(pd.read_csv(data / "commit_times.csv")["time"], utc=True)), NB
+    return gpcox.Events(
+        pd.to_datetime(pd.read_csv(data / "commit_times.csv")["time"], utc=True)
+    ), NB
 
 
 def trees(data, series):
@@ -101,7 +105,9 @@ def related(data, series, count=500):
 
 def cube(data, series):
     x, y, t = np.meshgrid(*(np.linspace(0, 1, n) for n in (128, 128, 64)), indexing="ij")
-    level = np.sin(9 * x) * np.cos(7 * y) + 0.5 * np.sin(5 * t) + 0.3 * np.sin(12 * x + 9 * t - 8 * y)
+    level = (
+        np.sin(9 * x) * np.cos(7 * y) + 0.5 * np.sin(5 * t) + 0.3 * np.sin(12 * x + 9 * t - 8 * y)
+    )
     counts = np.random.default_rng(0).poisson(np.exp(level))
     return gpcox.Counts(counts, tuple(np.linspace(0, 1, n + 1) for n in counts.shape)), {}
 

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from gpcox.observation.observers import Observer, Several
     from gpcox.posterior.estimate import Estimate
     from gpcox.posterior.posterior import Posterior
+    from gpcox.reading.read import read
     from gpcox.terms.base import Term
     from gpcox.terms.factor import Factor, RegionEffect
     from gpcox.terms.gp import GP, Varying
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from gpcox.terms.slope import Slope
     from gpcox.terms.smooth import Smooth
     from gpcox.terms.step import Step
+    from gpcox.triggering.response import Triggering
 
 __version__ = "0.1.0"
 __all__ = [
@@ -59,6 +61,7 @@ __all__ = [
     "SpectralGP",
     "Step",
     "Term",
+    "Triggering",
     "Varying",
     "ZeroInflated",
     "backtest",
@@ -70,6 +73,7 @@ __all__ = [
     "kernels",
     "load",
     "plots",
+    "read",
 ]
 _HOMES = {
     "data.counts": ("Counts",),
@@ -89,6 +93,7 @@ _HOMES = {
     "observation.observers": ("Observer", "Several"),
     "posterior.estimate": ("Estimate",),
     "posterior.posterior": ("Posterior",),
+    "reading.read": ("read",),
     "terms.base": ("Term",),
     "terms.factor": ("Factor", "RegionEffect"),
     "terms.gp": ("GP", "Varying"),
@@ -98,6 +103,7 @@ _HOMES = {
     "terms.slope": ("Slope",),
     "terms.smooth": ("Smooth",),
     "terms.step": ("Step",),
+    "triggering.response": ("Triggering",),
 }
 
 

@@ -118,7 +118,16 @@ def test_a_step_whose_other_time_the_draws_miss(monkeypatch):
 @pytest.mark.parametrize(
     "key",
     [
-        *("converged", "r_hat", "drift", "memory", "parameter_ess", "rate_ess", "tail_ess", "divergences"),
+        *(
+            "converged",
+            "r_hat",
+            "drift",
+            "memory",
+            "parameter_ess",
+            "rate_ess",
+            "tail_ess",
+            "divergences",
+        ),
         *("wrap_error", "resolution", "crowding", "missed_time"),
     ],
 )
@@ -177,7 +186,7 @@ def test_no_headline_trusts_a_fit_whose_checks_fail(rng, tmp_path):
     with warnings.catch_warnings(action="error"):
         fit = CoxProcess(Counts(rng.negative_binomial(2, 0.05, 60), EDGES), False).fit()
     assert fit.diagnostics.ok and not fit.check().ok
-    printed = report.write(fit, tmp_path, "table", [], None, None)
+    printed = report.write(fit, tmp_path, report.Asked("table", []))
     page = (tmp_path / "report.html").read_text()
     for text in (str(fit), fit._repr_html_(), fit.verdict, printed, page):
         assert (

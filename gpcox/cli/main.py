@@ -1,10 +1,9 @@
 """The commands and their flags. Heavy imports wait until a command runs, so --help is instant."""
 
-import csv
+import dataclasses
 import signal
 import sys
 import warnings
-import zlib
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -12,9 +11,7 @@ from typing import Any
 import click
 
 import gpcox
-
-_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-_KERNELS = ["Matern12", "Matern32", "Matern52", "SquaredExponential", "none"]
+from gpcox.cli.flags import OPTIONS, Grouped, spelled
 
 
 @click.group()
@@ -23,111 +20,85 @@ def main() -> None:
     """Estimate how the rate of events varies over time or space."""
 
 
-@main.command()
-@click.argument("file", type=_FILE)
-@click.option(
-    "--out",
-    required=True,
-    type=click.Path(file_okay=False, path_type=Path),
-    help="Folder for the results.",
-)
-@click.option("--time", metavar="COL", help="Column of dates or numbers. Found if only one fits.")
-@click.option("--x", metavar="COL", help="Column of x or longitude, for a map.")
-@click.option("--y", metavar="COL", help="Column of y or latitude.")
-@click.option("--count", metavar="COL", help="Column of counts. Each row is then a bin.")
-@click.option("--exposure", metavar="COL", help="With --count: a population or other exposure.")
-@click.option("--covariate", metavar="COL", multiple=True, help="With --count. May be repeated.")
-@click.option("--group", metavar="COL", help="Column of group labels.")
-@click.option("--window", nargs=2, metavar="START END", help="The time that was watched.")
-@click.option(
-    "--box", nargs=4, type=float, metavar="X0 X1 Y0 Y1", help="The area that was watched."
-)
-@click.option("--region", type=_FILE, help="The area that was watched, as GeoJSON.")
-@click.option("--crop", is_flag=True, help="Leave out rows outside the window.")
-@click.option("--bins", metavar="N|DURATION", help="Bins of rate.csv, as in 200 or '1 month'.")
-@click.option("--season", metavar="PERIOD", multiple=True, help="As in '1 year'. May be repeated.")
-@click.option("--drift", is_flag=True, help="With --kernel: let the seasons change shape.")
-@click.option("--holiday", metavar="DATE", multiple=True, help="May be repeated.")
-@click.option(
-    "--kernel",
-    type=click.Choice(_KERNELS, case_sensitive=False),
-    help="One GP, and nothing added. Default: the automatic model.",
-)
-@click.option(
-    "--likelihood",
-    type=click.Choice(["poisson", "negative-binomial", "noise", "outliers"]),
-    help="Default: as the data call for, or with --kernel, poisson.",
-)
-@click.option("--method", type=click.Choice(["mgvi", "nuts", "joint-mgvi", "map"]), default="mgvi")
-@click.option(
-    "--draws", type=click.IntRange(1), help="Posterior draws: 1000, or fewer on a large grid."
-)
-@click.option("--seed", type=click.IntRange(0), default=0)
-@click.option("--forecast", metavar="HORIZON", help="How far to forecast, as in '13 weeks'.")
-@click.option(
-    "--split", metavar="TIME", help="Compare the rates before and after. Default: halfway."
-)
-@click.option("--unit", help="Unit of time for the rate, as in 'day'.")
-@click.option(
-    "--lonlat/--planar", default=None, help="Whether x and y are degrees. Default: by their names."
-)
-@click.option(
-    "--missing", type=click.Choice(["zero", "unobserved"]), help="What a bin without a row is."
-)
-@click.option("--timezone", metavar="ZONE", help="As in 'America/New_York'.")
-@click.option("--day-first/--month-first", default=None, help="How to read 01/02/2020.")
-@click.option("--date-format", metavar="FORMAT", help="A strptime format, as in '%d/%m/%y'.")
-@click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark.")
-@click.option("--encoding", default="utf-8-sig", help="The file's encoding. Default: UTF-8.")
+@main.command(cls=Grouped, params=list(OPTIONS.values()))
+@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 def fit(**options: Any) -> None:
-    """Fit the events or counts in FILE (CSV, TSV, gzip or Parquet), and write a report."""
+    """Fit the events or counts in FILE, and write a report.
+
+    FILE is CSV, TSV, Parquet, a workbook, GeoJSON, a GeoPackage or a shapefile.
+    """
     flags = SimpleNamespace(**options)
     _check(flags)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # unwind, so that drafts are removed
     try:
-        click.echo(_fit(flags))
-    except UnicodeError:
-        raise click.ClickException(
-            f"{flags.file.name} is not text in {flags.encoding.removesuffix('-sig')}. Save it as "
-            "CSV in UTF-8, or pass --encoding, as in cp1252 or utf-16."
-        ) from None
-    except (EOFError, zlib.error, csv.Error) as error:
-        raise click.ClickException(f"{flags.file.name} is cut short or damaged: {error}") from None
-    except (ValueError, OSError, LookupError, ArithmeticError) as error:
-        raise click.ClickException(str(error).strip()) from None
+        _say(_fit(flags))
+    except (ValueError, OSError, LookupError, ArithmeticError, ImportError) as error:
+        raise click.ClickException(_printable(spelled(str(error).strip()))) from None
+
+
+def _printable(text: str) -> str:
+    """For a console whose encoding lacks some of the letters."""
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def _say(text: str) -> None:
+    click.echo(_printable(text))
 
 
 def _check(flags: SimpleNamespace) -> None:
-    space = flags.box or flags.region or flags.lonlat
     rules = [
-        (
-            bool(flags.x) != bool(flags.y) or (flags.x and flags.x == flags.y),
-            "A map needs two columns, --x and --y.",
-        ),
-        (space and not flags.x, "--box, --region and --lonlat need --x and --y."),
+        (flags.x and flags.x == flags.y, "A map needs two columns, --x and --y."),
         (flags.box and flags.region, "Give --box or --region, not both."),
+        (flags.count and flags.bins, "With --count the rows are the bins. Drop --bins."),
+        (flags.backtest and not flags.forecast, "--backtest needs the horizon, as --forecast."),
         (
-            not flags.count and (flags.exposure or flags.covariate or flags.missing),
-            "--exposure, --covariate and --missing need --count.",
-        ),
-        (
-            flags.count and (flags.bins or space),
-            "With --count the rows are the bins: drop --bins, --box, --region and --lonlat.",
-        ),
-        (
-            flags.x
-            and not flags.time
-            and (flags.window or flags.season or flags.forecast or flags.split),
-            "--window, --season, --forecast and --split need --time. For an area, use --box.",
-        ),
-        (
-            flags.covariate and flags.forecast,
+            flags.forecast and not all(map(_is_raster, _named(flags))),
             "--forecast cannot know future covariates. Add future rows with an empty count.",
         ),
     ]
     for broken, message in rules:
         if broken:
             raise click.UsageError(message)
+
+
+def _named(flags: SimpleNamespace) -> list[str]:
+    return [*flags.covariate, *flags.factor, *flags.smooth]
+
+
+def _is_raster(name: str) -> bool:
+    from gpcox.data import gis
+
+    return name.lower().endswith(gis.RASTERS)
+
+
+def read(flags: SimpleNamespace) -> Any:
+    from gpcox.data import gis
+    from gpcox.reading.request import Request
+
+    names = {field.name for field in dataclasses.fields(Request)}
+    options = {k: v for k, v in vars(flags).items() if k in names and v != ()}
+    options["covariates"] = [name for name in _named(flags) if not _is_raster(name)]
+    options["region"] = (flags.box[:2], flags.box[2:]) if flags.box else flags.region
+    data = gpcox.read(flags.file, **options)
+    rasters = [name for name in [*_named(flags), flags.exposure or ""] if _is_raster(name)]
+    return data, {name: gis.raster(name) for name in rasters}
+
+
+def _terms(flags: SimpleNamespace, data: Any, rasters: dict[str, Any]) -> dict[str, Any]:
+    values, terms = (getattr(data, "covariates", None) or {}) | rasters, {}
+    kinds: Any = [
+        (flags.covariate, lambda x: x),
+        (flags.factor, gpcox.Factor),
+        (flags.smooth, gpcox.Smooth),
+    ]
+    for names, kind in kinds:
+        terms |= {Path(n).stem if n in rasters else n: kind(values[n]) for n in names}
+    for time in flags.step:
+        unknown, dated = time == "unknown", any(axis.dated for axis in data.frame.axes)
+        step = gpcox.Step(None if unknown else time if dated else _number(time))
+        terms["change" if unknown else f"step at {time}"] = step
+    return terms
 
 
 def _number(text: str | None) -> Any:
@@ -150,40 +121,43 @@ def _use_compilation_cache() -> None:
 
 def _fit(flags: SimpleNamespace) -> str:
     from gpcox.cli import folder, report
-    from gpcox.cli.data import load
     from gpcox.data.counts import extent
     from gpcox.data.future import future_bins
     from gpcox.posterior.diagnostics import UntrustedFitWarning
 
-    data, covariates, notes = load(flags)
-    notes.append(f"Window: {extent(data)}.")
-    click.echo("\n".join(notes))
-    split, bins = flags.split, _number(flags.bins)
-    if (index := data.frame.time) is not None:
+    data, rasters = read(flags)
+    notes = [*map(spelled, data.notes), f"Window: {extent(data)}."]
+    _say("\n".join(notes))
+    split, bins, horizon = flags.split, _number(flags.bins), _number(flags.forecast)
+    if split is not None or data.frame.time is not None:
+        index = data.frame.time_for("--split")
         axis, (start, end) = data.frame.axes[index], data.window.bounds[index]
         split = split if axis.dated else _number(split)
         if split is not None and not start < axis.encode([split])[0] < end:
             raise ValueError(f"--split {split} must lie inside the window.")
-        bins = (None, None, bins) if flags.x and isinstance(bins, str) else bins
+        bins = (None, None, bins) if index and isinstance(bins, str) else bins
     _use_compilation_cache()
     model = gpcox.CoxProcess(
         data,
         flags.kernel and flags.kernel != "none" and getattr(gpcox.kernels, flags.kernel)(),
-        covariates=covariates,
+        covariates=_terms(flags, data, rasters),
         season=[_number(period) for period in flags.season] or None,
         holidays=list(flags.holiday) or None,
         drift=flags.drift,
+        triggering=gpcox.Triggering() if flags.triggering else flags.triggering,
         likelihood=flags.likelihood,
         bins=bins,
+        grain=flags.grain,
     )
-    horizon = _number(flags.forecast)
     if horizon is not None:
         future_bins(model.data, horizon)  # a mistake should show before the fit, not after
     warnings.simplefilter("ignore", UntrustedFitWarning)  # the summary says so
-    seasons = len(flags.season or model._specification.periods)
-    folder.check(flags.out, report.names(model.data, seasons, horizon is not None))
-    posterior = model.fit(flags.method, draws=flags.draws, seed=flags.seed)
-    return report.write(posterior, flags.out, flags.file.name, notes, split, horizon)
+    asked = report.Asked(
+        flags.file.name, notes, split, horizon, flags.backtest, next(iter(rasters.values()), None)
+    )
+    folder.check(flags.out, report.names(model, asked))
+    options = {key: getattr(flags, key) for key in ("draws", "seed", "max_iterations")}
+    return report.write(model.fit(flags.method, **options), flags.out, asked)
 
 
 @main.command()

@@ -1,82 +1,104 @@
-"""Write a fit's tables, figures and HTML report, all or nothing."""
+"""Write a fit's tables, maps, figures and HTML report, all or nothing."""
 
 import base64
 import dataclasses
-import functools
+import importlib.util
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
+import numpy as np
 from matplotlib.figure import Figure
 
-from gpcox import plots
-from gpcox.cli import folder
-from gpcox.data.counts import Counts
-from gpcox.posterior import findings, trend
-from gpcox.posterior.diagnostics import headline
+from gpcox.cli import figures, folder
+from gpcox.cli.flags import spelled
+from gpcox.data.future import future_bins
+from gpcox.model.backtest import backtest
+from gpcox.posterior import findings, tables
+from gpcox.posterior.diagnostics import headline, listed
 from gpcox.posterior.estimate import significant
 from gpcox.posterior.posterior import Posterior
 
 _FALSE_ALARM = 0.01
 _HISTORY = 20  # observed bins, from which the latest can be judged by the others
-Draw = Callable[[Posterior, Any, Any], Any]
+_ORIGINS = 3  # of a backtest that was not asked for, if they leave half the series to fit
+_REGIONS = 15  # that the page lists
 
 
-def _answers(fit: Posterior, split: Any) -> list[str]:
-    """What was asked for comes first."""
-    lines = findings.effects(fit)
-    if (index := fit.data.frame.time) is not None and (split is not None or not lines):
-        cuts, (start, end) = fit.data.cuts[index], fit.data.window.bounds[index]
-        halfway = fit.data.frame.axes[index].decode([cuts[len(cuts) // 2]])[0]
-        if split is not None or start < cuts[len(cuts) // 2] < end:
-            lines.append(findings.contrast(fit, halfway if split is None else split))
-    lines += findings.course(fit)
+class Asked(NamedTuple):
+    source: str
+    notes: list[str]
+    split: Any = None
+    horizon: Any = None
+    origins: int | None = None
+    raster: Any = None  # with which the GeoTIFF lines up
+
+
+def _pictures(model: Any, asked: Asked) -> dict[str, figures.Picture]:
+    spec = model._specification
+    components = list(dict.fromkeys(block.name for block in spec.blocks))
+    return figures.pictures(spec.data, dict(spec.terms), components, asked.horizon, spec.sources[0].cascade is not None)
+
+
+def _maps(model: Any) -> list[str]:
+    data = model.data
     if (
-        len(fit.grid.shape) == 1
-        and fit.data.observed.any(axis=0 if fit.data.groups else ()).sum() > _HISTORY
+        len(data.cuts) == 1
+        or data.frame.time in (0, 1)
+        or not importlib.util.find_spec("rioxarray")
     ):
+        return []
+    return ["rate.tif"] if data.regions is None else ["regions.gpkg"]
+
+
+def names(model: Any, asked: Asked) -> list[str]:
+    """The files that `write` may make."""
+    own = ["forecast.csv", "backtest.csv"] * (asked.horizon is not None)
+    own += ["regions.csv"] * (model.data.regions is not None) + _maps(model)
+    return [
+        "report.html",
+        "rate.csv",
+        "posterior.nc",
+        *own,
+        *(f"{s}.png" for s in _pictures(model, asked)),
+    ]
+
+
+def _backtest(fit: Posterior, asked: Asked) -> Any:
+    index = fit.data.frame.time_for("A forecast")
+    length, span = (
+        np.ptp(own.cuts[index]) for own in (future_bins(fit.data, asked.horizon), fit.data)
+    )
+    usual = min(_ORIGINS, int(span / length / 2)) * (len(fit.grid.shape) == 1)
+    origins = usual if asked.origins is None else asked.origins
+    whole = length > np.median(np.diff(fit.data.cuts[index])) / 2
+    return (
+        backtest(fit.model, length, origins, draws=300, seed=fit.seed)
+        if origins and whole
+        else None
+    )
+
+
+def _findings(fit: Posterior, asked: Asked, future: Any, tested: Any) -> list[str]:
+    """What was asked for comes first."""
+    lines = findings.effects(fit) + (
+        [] if asked.split is None else [findings.contrast(fit, asked.split)]
+    )
+    if future is not None:
+        lines.append(repr(dataclasses.replace(future.total(), name="forecast total")))
+    if tested is not None:
+        ours, naive = (row for _, row in tested.summary().iterrows())
+        lines.append(
+            f"In {tested['origin'].nunique()} past forecasts, a bin was missed by "
+            f"{significant(ours.iloc[0])} events on average, where repeating the last season or bin "
+            f"missed by {significant(naive.iloc[0])}. The 90% intervals held {ours['coverage']:.0%}."
+        )
+    lines += findings.triggering(fit) + findings.regions(fit) + findings.course(fit)
+    series = fit.data.observed.reshape(fit.data.rows, -1).any(axis=0)
+    if len(fit.grid.shape) == 1 and series.sum() > _HISTORY:
         lines += findings.alarm(fit.alarms(false_alarm=_FALSE_ALARM), _FALSE_ALARM)
     return [*lines, repr(fit.evidence()), repr(fit.total()), repr(fit.mean_rate())]
-
-
-def _figures(data: Counts, seasons: int, forecast: bool) -> dict[str, tuple[str, Draw]]:
-    """By file name, a caption and what to draw, given the fit, the axes and the forecast."""
-    figures: dict[str, tuple[str, Draw]] = {}
-    if data.frame.time is not None:
-        figures["rate"] = ("The rate over time", lambda fit, ax, _: plots.rate(fit, ax))
-        figures["trend"] = ("The trend, without seasons", lambda fit, ax, _: plots.trend(fit, ax))
-    if len(data.cuts) > 1:
-        figures["map"] = ("The mean rate", lambda fit, ax, _: plots.mean_map(fit, ax))
-        figures["uncertainty"] = ("Its uncertainty", lambda f, ax, _: plots.uncertainty_map(f, ax))
-    if forecast:
-        figures["forecast"] = ("The forecast", lambda f, ax, future: plots.forecast(f, future, ax))
-    for number, group in enumerate((data.groups or ())[:12], 1):
-        figures[f"group{number}"] = (f"Group {group}", functools.partial(_group, group))
-    for number in range(1, seasons + 1):
-        name = f"season{number}" if seasons > 1 else "season"
-        figures[name] = ("A season", functools.partial(_season, name))
-    figures["checks"] = ("Checks of the model", lambda f, page, _: plots.checks(f, page, f.check()))
-    return figures
-
-
-def _group(group: Any, fit: Posterior, ax: Any, _: Any) -> None:
-    fit.plot(ax, group=group)
-
-
-def _season(name: str, fit: Posterior, ax: Any, _: Any) -> None:
-    period, index = fit.parameters[f"{name}_period"][0], fit.data.frame.time_for("A season")
-    window: list[Any] = [None] * len(fit.grid.shape)
-    end = fit.data.window.bounds[index][1]
-    window[index] = tuple(fit.data.frame.axes[index].decode([end - 2 * period, end]))
-    plots.component(fit, name, ax, window=window[0] if len(window) == 1 else window)
-
-
-def names(data: Counts, seasons: int, forecast: bool) -> list[str]:
-    """The files that `write` will make."""
-    figures = [f"{stem}.png" for stem in _figures(data, seasons, forecast)]
-    return ["report.html", "rate.csv", "posterior.nc", *["forecast.csv"] * forecast, *figures]
 
 
 def _to_csv(table: Any, path: Path) -> None:
@@ -85,52 +107,61 @@ def _to_csv(table: Any, path: Path) -> None:
     def defuse(value: Any) -> Any:
         return f"'{value}" if isinstance(value, str) and value[:1] in tuple("=+-@\t\r") else value
 
-    if "group" in table:
-        table["group"] = table["group"].map(defuse)
+    table = table.assign(
+        **{key: table[key].map(defuse) for key in ("group", "region") if key in table}
+    )
     table.rename(columns=defuse).to_csv(path, index=False, float_format="%.10g")
 
 
-def write(
-    fit: Posterior, out: Path, source: str, notes: list[str], split: Any, horizon: Any
-) -> str:
+def _tables(fit: Posterior, draft: Path) -> dict[str, Any]:
+    """Those of the page, by caption."""
+    found = {}
+    if fit.data.regions is not None:
+        _to_csv((regions := fit.by_region()).reset_index(), draft / "regions.csv")
+        found["The regions of highest risk; regions.csv has all"] = regions.nlargest(
+            _REGIONS, "risk"
+        )
+    if fit.data.groups:
+        found["By group"] = fit.by_group()
+    units = {
+        row: f"{row} ({unit})" for row in fit.summary().index if (unit := tables.unit_of(fit, row))
+    }
+    found["Parameters"] = fit.summary().rename(units)
+    return {caption: table.map(significant) for caption, table in found.items()}
+
+
+def write(fit: Posterior, out: Path, asked: Asked) -> str:
     """Fill the folder `out`, and return a summary for the terminal."""
-    answers = _answers(fit, split)
-    future = None if horizon is None else fit.forecast(horizon)
-    if future is not None:
-        answers.append(repr(dataclasses.replace(future.total(), name="forecast total")))
-    seasons = len(trend.seasons(fit))
+    future = None if asked.horizon is None else fit.forecast(asked.horizon)
+    tested = None if future is None else _backtest(fit, asked)
+    answers = _findings(fit, asked, future, tested)
+    problems, notes = (list(map(spelled, own)) for own in (fit.problems, fit.diagnostics.notes))
     out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out, prefix=".gpcox-") as name:
         draft, images = Path(name), []
         _to_csv(fit.to_frame(), draft / "rate.csv")
         if future is not None:
             _to_csv(future.to_frame(), draft / "forecast.csv")
+        if tested is not None:
+            _to_csv(tested, draft / "backtest.csv")
+        for file in _maps(fit.model):
+            fit.save_map(draft / file, **({"like": asked.raster} if file.endswith("tif") else {}))
         fit.save(draft / "posterior.nc")
-        for stem, (caption, draw) in _figures(fit.data, seasons, future is not None).items():
-            if stem == "trend" and fit.lasting is fit:
-                continue
-            tall = stem in ("checks", "map", "uncertainty") or (
-                stem[:5] == "group" and len(fit.grid.shape) > 1
-            )
-            figure = Figure(figsize=(9, 6.2 if tall else 4), layout="constrained")
-            draw(fit, figure if stem == "checks" else figure.subplots(), future)
-            figure.savefig(draft / f"{stem}.png", dpi=130, bbox_inches="tight")
-            images.append(
-                (caption, base64.b64encode((draft / f"{stem}.png").read_bytes()).decode())
-            )
-        template = jinja2.Template(
-            Path(__file__).with_name("report.html").read_text("utf-8"), autoescape=True
-        )
-        parameters = fit.summary().map(significant)
-        page = template.render(
+        for stem, (caption, draw, size) in _pictures(fit.model, asked).items():
+            draw(fit, figure := Figure(figsize=size, layout="constrained"))
+            figure.savefig(path := draft / f"{stem}.png", dpi=130, bbox_inches="tight")
+            images.append((caption, base64.b64encode(path.read_bytes()).decode()))
+        template = Path(__file__).with_name("report.html").read_text("utf-8")
+        page = jinja2.Template(template, autoescape=True).render(
             fit=fit,
-            source=source,
+            asked=asked,
+            headline=headline(not problems),
+            problems=problems,
+            found=spelled(fit.found),
             notes=notes,
-            headline=headline(not fit.problems),
             answers=answers,
             images=images,
-            parameters=parameters,
-            groups=fit.data.groups and fit.by_group().map(significant),
+            tables=_tables(fit, draft),
         )
         (draft / "report.html").write_text(page, "utf-8")
         try:
@@ -139,6 +170,7 @@ def write(
             kept = Path(tempfile.mkdtemp(dir=out, prefix="results-"))
             folder.publish(draft, kept)
             raise ValueError(f"{error} The new results are in {kept}.") from None
+    verdict = listed(headline(not problems), problems, notes)
     return "\n".join(
-        [*filter(None, [fit.found]), *answers, fit.verdict, f"Wrote {out / 'report.html'}"]
+        [*filter(None, [spelled(fit.found)]), *answers, verdict, f"Wrote {out / 'report.html'}"]
     )

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import datetime
-import functools
 import numbers
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+
+from gpcox.data import gis, projection
 
 MICROSECONDS = {
     "second": 1e6,
@@ -55,7 +56,9 @@ def is_duration(value: Any) -> bool:
 
 
 def unmasked(values: Any) -> Any:
-    """A masked array with missing values where it is masked. Anything else passes unchanged."""
+    """A masked array with missing values where it is masked, and polars or Arrow data as pandas."""
+    if type(values).__module__.split(".")[0] in ("polars", "pyarrow"):
+        return values.to_pandas()
     if isinstance(values, list | tuple) and any(map(np.ma.isMaskedArray, values[:100])):
         values = np.ma.array(values)
     if not isinstance(values, np.ma.MaskedArray):
@@ -67,6 +70,7 @@ def unmasked(values: Any) -> Any:
 
 
 def is_dates(values: Any) -> bool:
+    values = unmasked(values)
     dtype = values.dtype if hasattr(values, "dtype") else np.asarray(values).dtype
     if dtype.kind in "OUT" and np.size(values):
         known = (
@@ -74,7 +78,8 @@ def is_dates(values: Any) -> bool:
             for value in np.asarray(values).flat
             if value is not None and str(value) not in ("nan", "<NA>")
         )
-        return not isinstance(next(known, 0), numbers.Number)
+        first = next(known, 0)  # pandas would read "1851.2" as February
+        return not (isinstance(first, numbers.Number) or re.fullmatch(r"-?\d+\.\d+", str(first)))
     return dtype.kind == "M"
 
 
@@ -95,13 +100,16 @@ def instants(values: Any, zone: str | None = None) -> tuple[np.ndarray, str | No
         zone = zone or next(_zone_name(s.tz) for s in stamps if s.tz is not None)
         index = pd.to_datetime([s if s.tz else s.tz_localize(zone) for s in stamps], utc=True)
     if index.tz is None and zone is not None:
-        try:
-            index = index.tz_localize(zone)
-        except ValueError as error:
+        local = index.tz_localize(zone, "NaT", nonexistent="shift_forward")
+        skipped = index.tz_localize(zone, "NaT", nonexistent="NaT").isna() & (
+            index != index.normalize()
+        )
+        if (bad := (local.isna() | skipped) & index.notna()).any():
             raise ValueError(
-                f"A clock change in {zone} skips or repeats one of the times: {error}. "
+                f"A clock change in {zone} skips or repeats the time {index[bad][0]}. "
                 "Give such times in UTC or with their offset."
-            ) from None
+            )
+        index = local
     if index.tz is not None:
         zone, index = zone or _zone_name(index.tz), index.tz_convert(None)
     return index.to_numpy().astype("M8[us]"), zone
@@ -262,19 +270,15 @@ class Axis:
         return 1970.0 if self.unit == "year" else 0.0
 
 
-@functools.cache
-def _projection(centre: tuple[float, ...]) -> Any:
-    import pyproj
-
-    return pyproj.Proj(proj="laea", lon_0=centre[0], lat_0=centre[1], ellps="WGS84", units="km")
-
-
 @dataclasses.dataclass(frozen=True)
 class Frame:
     """The axes of a data set. With a `centre`, the first two are degrees, projected to km."""
 
     axes: tuple[Axis, ...]
     centre: tuple[float, ...] | None = None
+    cylinder: bool = False  # whether that projection is cylindrical, and not azimuthal
+    west: float = -180.0  # where the user's longitudes start
+    crs: str | None = None  # of the user's coordinates, if it is known
 
     @classmethod
     def of(
@@ -289,24 +293,32 @@ class Frame:
         ]
         return cls(tuple(Axis.of(*args, zone) for args in zip(names, samples, units)))
 
-    def projected(self, lon: np.ndarray, lat: np.ndarray) -> Frame:
-        """This frame with an equal-area projection about the middle of the given places."""
-        mean = np.angle(np.exp(1j * np.radians(lon)).mean(), deg=True)
-        east = (lon - mean + 180) % 360 - 180 + mean
-        centre = (float(east.min() + east.max()) / 2, float(lat.min() + lat.max()) / 2)
+    def placed(self, crs: str | None) -> Frame:
+        """In a planar coordinate system, whose unit the first two axes take."""
+        own = [dataclasses.replace(a, unit=gis.unit(crs) or a.unit) for a in self.axes[:2]]
+        return dataclasses.replace(self, axes=(*own, *self.axes[2:]), crs=crs)
+
+    def projected(self, xy: np.ndarray, crs: str | None = None, gridded: bool = False) -> Frame:
+        """This frame with an equal-area projection that suits the places `xy`, in degrees."""
         planar = [dataclasses.replace(axis, unit="km") for axis in self.axes[:2]]
-        return Frame((*planar, *self.axes[2:]), (centre[0], float(np.clip(centre[1], -90, 90))))
+        west = 0.0 if xy[:, 0].min() >= 0 and xy[:, 0].max() > 180 else -180.0
+        centre, cylinder = projection.choose(xy, gridded)
+        return Frame((*planar, *self.axes[2:]), centre, cylinder, west, crs or gis.DEGREES)
 
     def project(self, xy: np.ndarray, inverse: bool = False) -> np.ndarray:
         """Degrees (n, 2) as km, or back. Planar coordinates pass unchanged."""
-        if self.centre is None:
-            return xy
-        if not inverse and len(bad := np.flatnonzero((abs(xy) > (360, 90)).any(axis=1))):
-            raise ValueError(
-                f"Row {bad[0]} holds {xy[bad[0]].tolist()}, which is no longitude and latitude. "
-                "Give longitude first, in degrees, or declare the coordinates planar."
-            )
-        return np.column_stack(_projection(self.centre)(xy[:, 0], xy[:, 1], inverse=inverse))
+        return (
+            xy
+            if self.centre is None
+            else projection.project(xy, self.centre, self.cylinder, inverse)
+        )
+
+    @property
+    def circumference(self) -> float:
+        """Along the first axis, if it goes round the globe."""
+        if self.centre is None or not self.cylinder:
+            return np.inf
+        return 2 * float(self.project(np.array([[self.centre[0] + 90, 0.0]]))[0, 0]) * 2
 
     def encode(self, points: Any) -> np.ndarray:
         """The user's points as an (n, d) array of finite model coordinates."""
@@ -326,14 +338,17 @@ class Frame:
                 f"Row {bad[0]} of the points is missing or not finite ({len(bad)} such rows). "
                 "Correct or remove them."
             )
-        if self.centre is not None:
-            x[:, :2] = self.project(x[:, :2])
+        if len(self.axes) > 1:
+            x[:, :2] = self.project(gis.transform(x[:, :2], gis.crs_of(points), self.crs))
         return x
 
     def decode(self, x: np.ndarray) -> dict[str, Any]:
         """Model coordinates (n, d) as the user's columns, by axis name."""
         if self.centre is not None:
             x = np.column_stack([self.project(x[:, :2], inverse=True), x[:, 2:]])
+            x[:, 0] -= (
+                360 * np.floor((x[:, 0] - self.west) / 360) * (abs(x[:, 0] - self.west - 180) > 180)
+            )
         return {axis.name: axis.decode(column) for axis, column in zip(self.axes, x.T)}
 
     @property
@@ -350,6 +365,21 @@ class Frame:
 
 def columns(points: Any) -> tuple[list[str], list[Any]]:
     """Split an array, a table or a dict of columns into column names (or "") and values."""
+    points = unmasked(points)
+    if hasattr(type(points), "geometry") or hasattr(
+        next(iter(points[:1]), 0)
+        if isinstance(points, list | np.ndarray) and np.ndim(points[:1])
+        else 0,
+        "geom_type",
+    ):
+        import shapely
+
+        shapes = np.asarray(getattr(points, "geometry", points))
+        if (bad := (shapely.get_type_id(shapes) != 0) | shapely.is_empty(shapes)).any():
+            raise ValueError(
+                f"Row {bad.argmax()} holds {shapes[bad][0]!s:.40}, and no point. Leave it out."
+            )
+        return ["", ""], [shapely.get_x(shapes), shapely.get_y(shapes)]
     if isinstance(points, Mapping) or hasattr(points, "columns"):
         values = [unmasked(points[key]) for key in points]
         if len({np.size(value) for value in values}) > 1:
@@ -359,7 +389,6 @@ def columns(points: Any) -> tuple[list[str], list[Any]]:
         if len({len(point) for point in points}) > 1:
             raise ValueError("The points differ in their number of coordinates.")
         return [""] * len(points[0]), [list(column) for column in zip(*points)]
-    points = unmasked(points)
     if np.ndim(points) > 2:
         raise ValueError(f"Points of shape {np.shape(points)} should have shape (n,) or (n, d).")
     if np.ndim(points) == 2:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 WIDEST = 200  # the likelihood sums over every count in a range
-_RANGE = re.compile(r"(<=|≤|<)\s*(\d+)|(\d+)\s*(?:-|\u2013|to)\s*(\d+)")
+RANGE = re.compile("(<=|≤|<) *([0-9]+)|([0-9]+) *(?:-|\u2013|to) *([0-9]+)")
 _TRIES = 12  # a draw that misses its range this often is moved to the nearest end
 
 
@@ -20,7 +20,7 @@ def split(values: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
     for place, value in enumerate(values.flat):
         if not isinstance(value, str) or re.fullmatch(r"\s*[\d.]+\s*", value):
             continue
-        sign, limit, low, high = (_RANGE.fullmatch(value.strip()) or _RANGE.match("1-0")).groups()  # type: ignore[union-attr]
+        sign, limit, low, high = (RANGE.fullmatch(value.strip()) or RANGE.match("1-0")).groups()  # type: ignore[union-attr]
         low, high = (0, int(limit) - (sign == "<")) if sign else (int(low), int(high))
         if not 0 <= high - low < WIDEST:
             row = np.unravel_index(place, values.shape)

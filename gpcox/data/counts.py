@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from gpcox.data import censored, labels, surfaces
+from gpcox.data import censored, gis, labels, surfaces
 from gpcox.data.axes import Axis, Frame, is_duration
+from gpcox.data.grid import is_even
 from gpcox.data.labels import Dimension, refuse
 from gpcox.data.windows import Edges, Window, bin_index, mesh, midpoints
 
@@ -25,6 +26,7 @@ class Counts:
     place, the rate is a relative risk. `live_time` is how long each bin was watched. With `groups`,
     a list of labels, the first axis of `counts` runs over the groups. `unit` is the unit in which
     rates are reported, and `names` label the axes. Labelled inputs are matched by their labels.
+    Evenly spaced dates may be the bins' starts alone. `lonlat` and `crs` are as for `Events`.
     """
 
     frame: Frame
@@ -43,6 +45,8 @@ class Counts:
     width: float | None = None  # the furthest distance that was searched
     names: tuple[Any, ...] = ()  # per axis of the bins, the labels that the counts came with
     shuffled: tuple[bool, ...] = ()  # and whether they came in another order
+    notes: tuple[str, ...] = ()  # what `read` assumed
+    covariates: Any = None  # those that `read` was asked for, by name
 
     def __init__(
         self,
@@ -57,6 +61,8 @@ class Counts:
         unit: str | None = None,
         timezone: Any = None,
         names: Sequence[str] | None = None,
+        lonlat: bool | None = None,
+        crs: Any = None,
     ) -> None:
         nested = isinstance(edges, tuple | list) and len(edges) > 0 and np.ndim(edges[0]) == 1
         per_axis = list(edges) if nested else [edges]
@@ -65,9 +71,45 @@ class Counts:
         names = [names] if isinstance(names, str) else names
         frame = Frame.of(names or [""] * len(per_axis), [[e] for e in per_axis], unit, timezone)
         cuts = tuple(checked_edges(axis, e) for axis, e in zip(frame.axes, per_axis, strict=True))
+        if len(cuts) == 1 and frame.axes[0].dated and np.shape(counts)[-1:] == cuts[0].shape:
+            cuts = (_from_starts(frame.axes[0], cuts[0]),)
+        crs = gis.named(crs) or gis.crs_of(counts)
+        frame = frame.placed(crs) if len(cuts) > 1 else frame
         self._place(frame, Window.of(window, frame, [c[[0, -1]] for c in cuts]), cuts, None, groups)
         self._count(counts)
         self._expose(exposure, expected, live_time)
+        if gis.in_degrees(crs) if lonlat is None else lonlat:
+            self._project(exposure)
+
+    def _project(self, exposure: Any) -> None:
+        """A cylindrical map keeps a grid of degrees a grid. Labels were matched in degrees."""
+        from gpcox.data import polygons
+
+        if len(self.cuts) < 2:
+            raise ValueError("lonlat=True needs edges in longitude and in latitude.")
+        area, volume, (lon, lat) = (
+            self.window.polygon or self.window.footprint(),
+            self.volume,
+            self.cuts[:2],
+        )
+        places = mesh([np.linspace(lon[0], lon[-1], 64), lat.clip(-90, 90)])
+        frame = self.frame.projected(places, self.frame.crs, gridded=True)
+        if np.ptp(lon) > 360 - 1e-6:
+            frame = dataclasses.replace(frame, centre=(lon[0] + 180, frame.centre[1]))  # type: ignore[index]
+        x = frame.project(np.c_[lon, 0 * lon])[:, 0]
+        y = frame.project(np.c_[lon[:1].repeat(len(lat)), lat.clip(-90, 90)])[:, 1]
+        area = polygons.project(area, frame)
+        intervals = (*np.reshape(area.bounds, (2, 1, 2)).T, *self.window.intervals[2:])
+        density = self.density and surfaces.exposure(exposure, frame, Window(intervals).bounds)
+        new = self.replace(
+            frame=frame,
+            cuts=(x, y, *self.cuts[2:]),
+            window=Window(intervals, area),
+            density=density,
+        )
+        if self.relative:
+            new.exposure = self.exposure * volume / np.maximum(new.volume, 1e-300)
+        self.__dict__ = new.__dict__
 
     @classmethod
     def in_regions(
@@ -79,7 +121,8 @@ class Counts:
         exposure: Any = None,
         expected: Any = None,
         overlap: bool = False,
-        lonlat: bool = False,
+        lonlat: bool | None = None,
+        crs: Any = None,
         groups: Sequence[Any] | None = None,
         unit: str | None = None,
     ) -> Counts:
@@ -93,15 +136,15 @@ class Counts:
 
         from gpcox.data import polygons
 
-        shapes = polygons.read(regions)
-        if not overlap:
-            polygons.refuse_overlaps(shapes)
+        regions = polygons.opened(regions)
+        shapes, crs = polygons.read(regions), gis.named(crs) or gis.crs_of(regions)
+        shapes = shapes if overlap else polygons.separated(shapes)
+        lonlat = gis.in_degrees(crs) if lonlat is None else lonlat
         samples = [[], []] if times is None else [[], [], [times]]
         names = ["longitude", "latitude", ""] if lonlat else ["", "", ""]
         frame = Frame.of(names[: len(samples)], samples, unit, None)
-        if lonlat:
-            frame = frame.projected(*shapely.get_coordinates(shapes).T)
-        shapes = [polygons.project(shape, frame) for shape in shapes]
+        frame = frame.projected(polygons.outline(shapes), crs) if lonlat else frame.placed(crs)
+        shapes = list(polygons.project(shapes, frame))
         cuts = tuple(np.reshape(shapely.total_bounds(shapes), (2, 2)).T)
         cuts += () if times is None else (checked_edges(frame.axes[2], times),)
         window = Window(tuple(c[None, [0, -1]] for c in cuts), shapely.union_all(shapes))
@@ -369,20 +412,38 @@ class Counts:
 
     def __repr__(self) -> str:
         bins = " x ".join(map(str, self.shape))
-        return f"<Counts: {np.nansum(self.counts):,.0f} events in {bins} bins, {extent(self)}>"
+        return f"<Counts: {labels.plural(np.nansum(self.counts), 'event')} in {bins} bins, {extent(self)}>"
+
+    def __str__(self) -> str:
+        return "\n".join([repr(self), *self.notes])
 
 
 def extent(data: Any) -> str:
     """The window of events or counts, in words."""
     bounds = np.array(data.window.bounds)
     if data.frame.centre is not None:
-        outline = np.array(data.window.polygon.convex_hull.exterior.segmentize(10).coords)
-        degrees = data.frame.project(outline, inverse=True)
-        bounds[:2] = np.column_stack([degrees.min(axis=0), degrees.max(axis=0)]).round(2)
+        from gpcox.data import polygons
+
+        degrees = data.frame.project(polygons.outline(data.window.polygon), inverse=True)
+        digits = 2 + max(0, int(1 - np.log10(np.ptp(degrees, axis=0).min())))
+        bounds[:2] = np.column_stack([degrees.min(axis=0), degrees.max(axis=0)]).round(digits) + 0
     return ", ".join(
         f"{axis.name} from {axis.show(low)} to {axis.show(high)}"
         for axis, (low, high) in zip(data.frame.axes, bounds)
     )
+
+
+def _from_starts(axis: Axis, starts: np.ndarray) -> np.ndarray:
+    """Edges, from one date for each bin."""
+    step = axis.step_of(starts)
+    edges = axis.steps(starts[0], starts[-1] + axis.length(step) / 2, step, align=False)
+    ends = (axis.decode(starts, clock=True) + np.timedelta64(1, "D")).astype("M8[D]")
+    if len(edges) != len(starts) + 1 or not is_even(starts) or (ends == ends.astype("M8[M]")).all():
+        raise ValueError(
+            "The counts have one date each, but those are not the starts of even bins. Give one "
+            "more edge than there are bins, or hand the table to gpcox.read."
+        )
+    return edges
 
 
 def checked_edges(axis: Axis, edges: Any) -> np.ndarray:

@@ -95,7 +95,8 @@ def read(name: str, source: Any, bins: Counts, levels: Any = None) -> Covariate:
     if isinstance(source, Surface):
         return source
     if is_surface(source, bins.frame, bins.groups):
-        return surfaces.read(f"covariate {name!r}", source, bins.frame, levels)
+        found = surfaces.read(f"covariate {name!r}", source, bins.frame, levels)
+        return found.rimmed() if isinstance(found, Raster) else found
     return PerBin.of(name, source, bins, levels)
 
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import numbers
 from typing import Any
 
 import numpy as np
 
-from gpcox.data import labels, precision, surfaces
+from gpcox.data import gis, labels, precision, projection, surfaces
 from gpcox.data.axes import Frame, columns, is_duration
 from gpcox.data.counts import Counts, checked_edges, extent
 from gpcox.data.windows import Edges, Window, split
@@ -34,7 +35,8 @@ class Events:
     with a polygon standing for the first two axes. By default it is the span of the points. An
     event outside it is an error, unless `crop` is set: `left_out` then counts them.
     `groups` labels each event. `trials` is the number of repeats, or each event's trial label.
-    `lonlat` declares the first two coordinates to be degrees, to be projected to km.
+    `lonlat` declares the first two coordinates to be degrees, to be projected to km, and `crs` names
+    their system. GeoPandas points and windows bring their own. `marks` are sizes, for `Triggering`.
     `exposure` is a raster or a function that multiplies the rate: effort, or population per unit
     of area. `unit` is the unit in which rates are reported.
     """
@@ -48,6 +50,9 @@ class Events:
     left_out: int
     ticks: tuple[Any, ...]  # per axis, the step to which the points were rounded, or None
     density: surfaces.Surface | None = None  # the exposure
+    marks: Any = None  # each event's size, such as a magnitude
+    unwatched: Any = None  # the x, member and marks of those left out before the window's end
+    notes: tuple[str, ...] = ()  # what `read` assumed
 
     def __init__(
         self,
@@ -57,13 +62,17 @@ class Events:
         groups: Any = None,
         trials: Any = 1,
         exposure: Any = None,
-        lonlat: bool = False,
+        marks: Any = None,
+        lonlat: bool | None = None,
+        crs: Any = None,
         crop: bool = False,
         unit: str | None = None,
         timezone: Any = None,
     ) -> None:
         names, values = columns(points)
-        limits = split(window, len(values))[1]
+        area, limits = split(window, len(values))
+        crs = gis.named(crs) or gis.crs_of(points) or _system_of(area)
+        lonlat = gis.in_degrees(crs) if lonlat is None else lonlat
         if lonlat and names[0].lower().startswith("lat"):
             raise ValueError(f"The first column is {names[0]!r}. Put longitude before latitude.")
         if lonlat:
@@ -73,7 +82,9 @@ class Events:
         x = self.frame.encode(points)
         self.ticks = tuple(precision.tick(a, column) for a, column in zip(self.frame.axes, x.T))
         if lonlat:
-            x, window = self._project(x, window)
+            x, window = self._project(x, window, crs)
+        elif len(values) > 1:
+            self.frame = self.frame.placed(crs)
         spans = [precision.span(*args) for args in zip(self.frame.axes, x.T, self.ticks)]
         self.window = Window.of(window, self.frame, spans)
         if any(not high > low for low, high in self.window.bounds):
@@ -97,7 +108,17 @@ class Events:
         if not isinstance(trials, numbers.Integral) or trials < 1:
             raise ValueError(f"trials={trials!r} must be a whole number, or a label per event.")
         self.trials = int(trials)
-        self._store(x[inside], member[inside])
+        if marks is not None:
+            marks = labels.numbers("marks", labels.per_event("marks", marks, points, len(x)))
+            labels.refuse("mark", marks, ~np.isfinite(marks), "Give each event a finite mark.")
+        self._store(x[inside], member[inside], marks if marks is None else marks[inside])
+        if self.left_out and (time := self.frame.time) is not None:
+            earlier = ~inside & (x[:, time] < self.window.bounds[time][1])
+            self.unwatched = (
+                x[earlier],
+                member[earlier],
+                marks if marks is None else marks[earlier],
+            )
         if exposure is not None:
             self._expose(exposure, x, inside)
 
@@ -112,33 +133,53 @@ class Events:
         remedy = "An event cannot occur there. Correct the exposure, or leave the event out."
         labels.refuse("exposure at the event", values, inside & ~(values > 0), remedy)
 
-    def _project(self, x: np.ndarray, window: Any) -> tuple[np.ndarray, Any]:
+    def _project(self, x: np.ndarray, window: Any, crs: str | None) -> tuple[np.ndarray, Any]:
+        from gpcox.data import polygons
+
+        area, limits = split(window, x.shape[1])
         if x.shape[1] < 2 or not len(x):
             raise ValueError("lonlat=True needs events with a longitude and a latitude.")
-        self.frame = self.frame.projected(x[:, 0], x[:, 1])
-        self.ticks = (None, None, *self.ticks[2:])
-        planar = np.column_stack([self.frame.project(x[:, :2]), x[:, 2:]])
-        polygon, limits = split(window, x.shape[1])
-        if polygon is None and limits[0] is None and self.frame.centre is not None:
-            east = (x[:, 0] - self.frame.centre[0] + 180) % 360 - 180 + self.frame.centre[0]
-            window = [(east.min(), east.max()), (x[:, 1].min(), x[:, 1].max()), *limits[2:]]
-        return planar, window
+        if area is None and limits[0] is None:
+            box = [
+                projection.longitudes(projection.checked(x[:, :2])[:, 0]),
+                (x[:, 1].min(), x[:, 1].max()),
+            ]
+            window, limits = [*box, *limits[2:]], box
+        if (
+            area is None
+            and len(limits[0]) == 2
+            and None not in limits[0]
+            and limits[0][0] > limits[0][1]
+        ):
+            window = [(limits[0][0], limits[0][1] + 360), *window[1:]]  # across the date line
+        flat = Window.of(
+            window if area is None else area,
+            self.frame if area is None else Frame(self.frame.axes[:2], crs=crs or gis.DEGREES),
+            [(0, 1)] * x.shape[1],
+        )
+        places = polygons.outline(flat.polygon or flat.footprint())
+        places[:, 0] -= 360 * (places[:, 0] > 180) * (x[:, 0].min() < 0)
+        self.frame, self.ticks = self.frame.projected(places, crs), (None, None, *self.ticks[2:])
+        return np.column_stack([self.frame.project(x[:, :2]), x[:, 2:]]), window
 
-    def _store(self, x: np.ndarray, member: np.ndarray) -> None:
+    def _store(self, x: np.ndarray, member: np.ndarray, marks: Any = None) -> None:
         """Sorting makes every result independent of the order of the rows."""
-        if x.shape[1] == 1 and self.groups is None:
+        if x.shape[1] == 1 and self.groups is None and marks is None:
             self.x, self.member = np.sort(x, axis=0), member
         else:
-            order = np.lexsort((member, *x.T[::-1]))
+            order = np.lexsort((*([] if marks is None else [-marks]), member, *x.T[::-1]))
             self.x, self.member = x[order], member[order]
+            self.marks = marks if marks is None else marks[order]
 
     @classmethod
-    def exact(cls, like: Any, x: np.ndarray, member: Any, window: Window, trials: int) -> Events:
+    def exact(
+        cls, like: Any, x: np.ndarray, member: Any, window: Window, trials: int, marks: Any = None
+    ) -> Events:
         """Events at exact model coordinates, with the axes and groups of other data."""
         self = cls.__new__(cls)
         self.frame, self.groups, self.window, self.trials = like.frame, like.groups, window, trials
         self.left_out, self.ticks, self.density = 0, (None,) * x.shape[1], like.density
-        self._store(x, member)
+        self._store(x, member, marks)
         return self
 
     @property
@@ -154,7 +195,21 @@ class Events:
         """The events moved evenly within their recording step, so that ties make no spikes."""
         if not any(self.ticks):
             return self
-        return Events.exact(self, precision.spread(self), self.member, self.window, self.trials)
+        own = (self.member, self.window, self.trials, self.marks)
+        spread = Events.exact(self, precision.spread(self), *own)
+        spread.unwatched = self.unwatched
+        return spread
+
+    def before(self, end: float) -> Events:
+        """Those before a time, in model coordinates along the last axis."""
+        early, pairs = copy.copy(self), self.window.intervals[-1]
+        kept, pairs = self.x[:, -1] < end, np.minimum(pairs[pairs[:, 0] < end], end)
+        early.window = Window((*self.window.intervals[:-1], pairs), self.window.polygon)
+        early._store(self.x[kept], self.member[kept], None if self.marks is None else self.marks[kept])
+        if self.unwatched:
+            kept = self.unwatched[0][:, -1] < end
+            early.unwatched = tuple(None if own is None else own[kept] for own in self.unwatched)
+        return early
 
     def bin(self, bins: Any = None) -> Counts:
         """Count the events in bins: a number of bins, edges or a duration, or one per axis."""
@@ -237,7 +292,20 @@ class Events:
 
     def __repr__(self) -> str:
         cropped = f", {self.left_out:,} left out" if self.left_out else ""
-        return f"<Events: {len(self):,} events, {extent(self)}{cropped}>"
+        return f"<Events: {labels.plural(len(self), 'event')}, {extent(self)}{cropped}>"
+
+    def __str__(self) -> str:
+        return "\n".join([repr(self), *self.notes])
+
+
+def _system_of(area: Any) -> str | None:
+    """Points that name no coordinate system are in their window's, if that names one."""
+    if area is None:
+        return None
+    from gpcox.data import polygons
+
+    area = polygons.opened(area)
+    return None if getattr(area, "attrs", {}).get("assumed") else gis.crs_of(area)
 
 
 def _refuse_own_trials(trial: np.ndarray, member: np.ndarray) -> None:

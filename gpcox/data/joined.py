@@ -61,7 +61,10 @@ def _events(old: Events, new: Any, time: int) -> Events:
     whole.window = _window(old, new, time)
     if not whole.window.contains(new.x).all() or new.trials != old.trials:
         raise ValueError("The new events must lie in the same area, and have as many trials.")
-    whole._store(np.vstack([old.x, new.x]), np.r_[old.member, new.member])
+    if (old.marks is None) != (new.marks is None):
+        raise ValueError("The new events must have marks if the old do, and otherwise none.")
+    marks = None if old.marks is None else np.r_[old.marks, new.marks]
+    whole._store(np.vstack([old.x, new.x]), np.r_[old.member, new.member], marks)
     return whole
 
 

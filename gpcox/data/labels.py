@@ -212,3 +212,7 @@ def refuse(name: str, values: np.ndarray, bad: np.ndarray, remedy: str) -> None:
         kind = " (negative)" if -1e30 < values[where] < 0 else ""
         value = "missing" if np.isnan(values[where]) else f"{values[where]:g}{kind}"
         raise ValueError(f"The {name} in row {row} is {value}. {remedy}")
+
+
+def plural(count: float, noun: str) -> str:
+    return f"{count:,.0f} {noun}{'' if count == 1 else 's'}"

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from gpcox.data import gis
 from gpcox.data.axes import Frame
 from gpcox.data.counts import Counts
 from gpcox.data.events import Events
@@ -19,8 +20,19 @@ def reframe(name: str, data: Any, frame: Frame) -> Events | Counts:
     if old == frame:
         return data
     kinds = [([a.dated for a in f.axes], f.centre is None) for f in (old, frame)]
+    known = None not in (old.crs, frame.crs)
+    moved = frame.centre is not None or (known and old.crs != frame.crs)
     units = [(a.unit, b.unit) for a, b in zip(old.axes, frame.axes) if not a.dated]
-    if kinds[0] != kinds[1] or any(a and b and a != b for a, b in units):
+    if (
+        moved
+        and isinstance(data, Counts)
+        and data.regions is None
+        and (old.centre, old.crs) != (frame.centre, frame.crs)
+    ):
+        raise ValueError(f"The grid of the data set {name!r} has its own projection. Put it first.")
+    if kinds[0][0] != kinds[1][0] or (
+        not known and (kinds[0] != kinds[1] or any(a and b and a != b for a, b in units))
+    ):
         raise ValueError(
             f"The data set {name!r} has other axes than the first: {data!r}. Give all of them "
             "the same coordinates, in the same order and unit."
@@ -31,15 +43,15 @@ def reframe(name: str, data: Any, frame: Frame) -> Events | Counts:
         return target.encode(source.decode(x.ravel())).reshape(x.shape) if source.dated else x
 
     def across(xy: np.ndarray) -> np.ndarray:
-        return frame.project(old.project(xy, inverse=True))
+        return frame.project(gis.transform(old.project(xy, inverse=True), old.crs, frame.crs))
 
     new = copy.copy(data)
     new.frame, polygon = frame, data.window.polygon
     intervals = [along(index, pairs) for index, pairs in enumerate(data.window.intervals)]
-    if frame.centre is not None:
+    if moved:
         import shapely
 
-        polygon = shapely.make_valid(shapely.transform(polygon, across))
+        polygon = shapely.make_valid(shapely.transform(polygon or data.window.footprint(), across))
         intervals[:2] = np.reshape(polygon.bounds, (2, 1, 2)).T
     new.window = Window(tuple(intervals), polygon)
     if isinstance(data.density, Function):
@@ -48,6 +60,8 @@ def reframe(name: str, data: Any, frame: Frame) -> Events | Counts:
         edges = tuple(map(along, raster.axes, raster.edges))
         reach = np.array(list(map(along, raster.axes, raster.reach)))
         new.density = dataclasses.replace(raster, edges=edges, reach=reach)
+        if moved and known:
+            new.density = dataclasses.replace(new.density, degrees=True, crs=raster.crs or old.crs)
     if isinstance(data, Events):
         new.x = np.column_stack([along(index, x) for index, x in enumerate(data.x.T)])
         new.x[:, :2] = across(new.x[:, :2])
@@ -57,7 +71,7 @@ def reframe(name: str, data: Any, frame: Frame) -> Events | Counts:
         )
         return new
     cuts, regions = [along(index, c) for index, c in enumerate(data.cuts)], data.regions
-    if frame.centre is not None:
+    if moved and regions is not None:
         cuts[:2] = [pairs[0] for pairs in intervals[:2]]
         regions = tuple(shapely.make_valid(shapely.transform(regions, across)))
     new = new.replace(cuts=tuple(cuts), regions=regions)

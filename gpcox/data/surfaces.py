@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gpcox.data import labels
+from gpcox.data import gis, labels
 from gpcox.data.axes import Frame
 from gpcox.data.windows import Edges, bin_index, mesh, midpoints, slack
 
@@ -75,15 +75,20 @@ class Raster(Surface):
     axes: tuple[int, ...]  # the data's axis along which each dimension runs
     edges: tuple[np.ndarray, ...]  # of the pixels
     reach: np.ndarray  # (dimensions, 2): the outermost pixels hold this far
-    degrees: bool  # whether the edges are longitudes and latitudes
+    degrees: bool  # whether the edges are in degrees, or otherwise not the model's coordinates
     levels: tuple[Any, ...] | None = None  # if the values are places among these
+    crs: str | None = None  # its own, if that is not the data's
 
     @classmethod
     def of(cls, name: str, raster: Any, frame: Frame, levels: Any = None) -> Raster:
         """From xarray. Numbers label the centres of pixels, and dates their starts."""
+        crs = gis.crs_of(raster)
+        raster = raster.squeeze(
+            [d for d in raster.dims if axis_of(d, frame) is None and raster.sizes[d] == 1]
+        )
         values, axes, edges, reach = _raw(raster), [], [], []
         for position, dim in enumerate(raster.dims):
-            index = _axis_of(dim, frame)
+            index = axis_of(dim, frame)
             if index is None or dim not in raster.coords or len(raster.indexes[dim]) < 2:
                 raise ValueError(
                     f"The raster of the {name} has a dimension {dim!r} that is no axis of the "
@@ -99,12 +104,35 @@ class Raster(Surface):
             reach.append(outer + steps * ((-0.01, 0.12) if dated else (-0.51, 0.51)))
             axes.append(index)
         values = labels.numbers(name, values, levels)
-        degrees = frame.centre is not None
-        return cls(values, tuple(axes), tuple(edges), np.array(reach), degrees, levels)
+        if gis.in_degrees(crs) and frame.crs is None and len(frame.axes) > 1:
+            raise ValueError(
+                f"The raster of the {name} is in degrees, and the data name no coordinate system. "
+                "Pass lonlat=True if they are in degrees too, or else their crs=."
+            )
+        crs = crs if frame.crs not in (None, crs) else None
+        degrees = frame.centre is not None or crs is not None
+        return cls(values, tuple(axes), tuple(edges), np.array(reach), degrees, levels, crs)
+
+    def rimmed(self) -> Raster:
+        """A map that was clipped to the window lacks pixels on its border. They take the nearest."""
+        from scipy import ndimage
+
+        missing = np.isnan(self.values)
+        if self.values.ndim != 2 or missing.all() or not missing.any():
+            return self
+        distance, nearest = ndimage.distance_transform_edt(missing, return_indices=True)
+        rim = (distance < 2) & ~ndimage.binary_fill_holes(~missing)
+        return dataclasses.replace(
+            self, values=np.where(rim, self.values[tuple(nearest)], self.values)
+        )
 
     def _coordinates(self, frame: Frame, x: np.ndarray) -> np.ndarray:
         if self.degrees:
-            x = np.column_stack([frame.project(x[:, :2], inverse=True), x[:, 2:]])
+            xy = gis.transform(frame.project(x[:, :2], inverse=True), frame.crs, self.crs)
+            x = np.column_stack([xy, x[:, 2:]])
+            if 0 in self.axes and (gis.in_degrees(self.crs) if self.crs else frame.centre):
+                middle = self.reach[self.axes.index(0)].mean()
+                x[:, 0] = (x[:, 0] - middle + 180) % 360 - 180 + middle
         return x[:, list(self.axes)]
 
     def covers(self, frame: Frame, x: np.ndarray) -> Any:
@@ -143,7 +171,7 @@ def levels_of(raster: Any) -> tuple[Any, ...]:
     return tuple(int(v) if isinstance(v, float) and v.is_integer() else v for v in found)
 
 
-def _axis_of(dim: str, frame: Frame) -> int | None:
+def axis_of(dim: str, frame: Frame) -> int | None:
     names = _ALIASES | {"time": frame.time or 0} | {a.name: i for i, a in enumerate(frame.axes)}
     return 0 if len(frame.axes) == 1 else names.get(dim)
 
@@ -154,7 +182,7 @@ def is_surface(source: Any, frame: Frame, groups: Any = None) -> bool:
         return callable(source)
     labelled = [set(labels.plain_labels(i)) for i in source.indexes.values() if groups is not None]
     per_group = any(found == set(groups) for found in labelled)
-    per_region = source.ndim == 1 and _axis_of(source.dims[0], frame) is None
+    per_region = source.ndim == 1 and axis_of(source.dims[0], frame) is None
     return not (per_group or per_region or "region" in source.dims)
 
 

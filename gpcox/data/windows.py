@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from gpcox.data import gis
 from gpcox.data.axes import Frame
 
 Edges = Sequence[np.ndarray]  # one increasing array per axis
 
 
 def is_polygon(value: Any) -> bool:
-    return hasattr(value, "__geo_interface__") or isinstance(value, Mapping)
+    path = isinstance(value, os.PathLike) or (
+        isinstance(value, str) and value.lower().endswith(gis.VECTORS)
+    )
+    return path or hasattr(value, "__geo_interface__") or isinstance(value, Mapping)
 
 
 def slack(edges: np.ndarray) -> float:
@@ -103,7 +108,7 @@ class Window:
         from gpcox.data import polygons
 
         polygon = cls(tuple(intervals)).footprint() if polygon is None else polygon
-        polygon = polygons.project(shapely.union_all(polygons.read(polygon)), frame)
+        polygon = polygons.project(shapely.union_all(polygons.read(polygon, frame.crs)), frame)
         box = np.reshape(polygon.bounds, (2, 2)).T
         return cls((box[:1], box[1:], *intervals[2:]), polygon)
 

@@ -37,6 +37,8 @@ from gpcox.terms import (
     torus,
     trends,
 )
+from gpcox.triggering.likelihood import Cascade
+from gpcox.triggering.response import Response, Triggering
 
 _BLOCK = "component=name only basis"
 _READER = f"{_BLOCK} covariate_name=label covariate"
@@ -44,9 +46,9 @@ _RING = "first spacing nodes=size"
 _TREND = "copies axis axes=ndim origin distance"
 KINDS: dict[str, tuple[type, str]] = {
     # The data.
-    "data_set": (source.Source, "name prefix bins=data events pointwise likelihood observers"),
+    "data_set": (source.Source, "name prefix bins=data events pointwise likelihood observers cascade"),
     "axis": (axes.Axis, "name unit origin zone"),
-    "frame": (axes.Frame, "axes projection_centre=centre"),
+    "frame": (axes.Frame, "axes projection_centre=centre cylinder west crs"),
     "window": (windows.Window, "intervals polygon"),
     "bins": (
         counts.Counts,
@@ -57,10 +59,10 @@ KINDS: dict[str, tuple[type, str]] = {
     "events": (
         events.Events,
         "frame window points=x groups group_index=member trials left_out rounding=ticks "
-        "exposure_surface=density",
+        "exposure_surface=density marks unwatched",
     ),
     "per_bin": (covariates.PerBin, "values bins lasting levels"),
-    "raster": (surfaces.Raster, "values axes edges reach degrees levels"),
+    "raster": (surfaces.Raster, "values axes edges reach degrees levels crs"),
     "grid": (grid.Grid, "edges"),
     # The fitted terms.
     "coefficient": (slope.Coefficient, f"{_READER} centre"),
@@ -81,6 +83,8 @@ KINDS: dict[str, tuple[type, str]] = {
     "walk": (trends.Walk, _TREND),
     "harmonics": (season.Harmonics, "copies period phase start span to_cells axis axes=ndim sizes"),
     "sparse": (maps.Sparse, "rows columns entries shape size"),
+    "cascade": (Cascade, "data response"),
+    "response": (Response, " ".join(field.name for field in dataclasses.fields(Response))),
     "verdict": (Diagnostics, "converged problems notes prior_only facts"),
     "Background": (background.Background, "rate counts ratio effort level"),
     "Delay": (delay.Delay, "complete age triangle"),
@@ -91,7 +95,7 @@ _PUBLIC: list[Any] = [
     *(getattr(kernels, name) for name in kernels.__all__),
     *(algebra.Number, algebra.Sum, algebra.Product, algebra.Power, algebra.Expm1),
     *(slope.Slope, factor.Factor, factor.RegionEffect, smooth.Smooth, step.Step, gp.GP, gp.Varying),
-    *(*noise.NAMED.values(), season.Season, holidays.Holidays, Options),
+    *(*noise.NAMED.values(), season.Season, holidays.Holidays, Triggering, Options),
 ]
 KINDS |= {c.__name__: (c, " ".join(f.name for f in dataclasses.fields(c))) for c in _PUBLIC}
 _NAMES = {cls: kind for kind, (cls, _) in KINDS.items()}

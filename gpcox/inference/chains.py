@@ -111,7 +111,12 @@ class Chains:
         steps, traits = min(math.ceil(steps), most), self.target.problem.traits
         work = (self.gradients + settings.STEPS_AHEAD * steps * self.count) * traits.width
         quicker = self._portable or not self.arithmetic.single  # or else it would lose as much
-        if work > settings.COMPILE_ABOVE and quicker and traits.compilable and not self.arithmetic.compiled:
+        if (
+            work > settings.COMPILE_ABOVE
+            and quicker
+            and traits.compilable
+            and not self.arithmetic.compiled
+        ):
             self._place(self.arithmetic, True)
         size = tuning.step if self.nuts else min(tuning.step, tuning.length / steps)
         info = self._transition(
@@ -211,9 +216,7 @@ class Run(NamedTuple):
         while len(run.traces) < length:
             info, trace = chains.step(tuning, most)
             if adapt:
-                tuning = adaptation.after_step(
-                    tuning, usual_acceptance(info), settings.GAINS[0]
-                )
+                tuning = adaptation.after_step(tuning, usual_acceptance(info), settings.GAINS[0])
             run = run._replace(traces=(*run.traces, trace), infos=(*run.infos, info))
             if not len(run.traces) % run.thin:
                 t, *fields = chains.point

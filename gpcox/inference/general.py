@@ -67,7 +67,10 @@ def init(density: Density, pairs: int, rng: np.random.Generator) -> State:
         energy, _, gradient = density(t, x)
         return energy + np.vecdot(x, x) / 2, (gradient + x) * named
 
-    t, zeros = _descend_roughly(by_parameters, np.zeros((1, free)))[0][0].clip(-8, 8), np.zeros(free)
+    t, zeros = (
+        _descend_roughly(by_parameters, np.zeros((1, free)))[0][0].clip(-8, 8),
+        np.zeros(free),
+    )
     starts = rng.uniform(-2, 2, (_STARTS, size)) * named * np.linspace(0, 1, _STARTS)[:, None]
     means, energies = _descend_roughly(by_latents, starts)
     marginal = Marginal(np.eye(free) / 4, np.zeros((free, size)), zeros, np.ones(free))
@@ -104,7 +107,9 @@ def _factorised(density: Density, state: State) -> State:
         count = np.clip((wanted > 0).sum(), 1, settings.HESSIAN_BLOCK)
         modes = np.sort(np.argsort(-wanted)[:count])
     matrix = _hessian(density, state, modes)
-    own = np.maximum(abs(matrix.diagonal()), np.minimum(state.precision[modes] / 16, settings.WIDEST))
+    own = np.maximum(
+        abs(matrix.diagonal()), np.minimum(state.precision[modes] / 16, settings.WIDEST)
+    )
     floor = np.sqrt(np.minimum(own / 2, settings.WIDEST))
     try:
         np.linalg.cholesky(matrix - np.diag(floor**2))
@@ -173,7 +178,9 @@ def _stepped(density: Density, state: State, z: Array) -> State:
 
     def derivatives(shifts: Array) -> tuple[Array, ...]:
         """The gradient in u, and its and z's by u, if each u moves the mean by its row in z."""
-        white = with_columns(shifts.copy(), whitening.modes, whitening.root.apply(shifts[:, whitening.modes]))
+        white = with_columns(
+            shifts.copy(), whitening.modes, whitening.root.apply(shifts[:, whitening.modes])
+        )
         own = whitening._replace(response=inverse.T @ white)
         forces = own.force(problem, u, np.tile(z, (len(steps), 1)), problem.table)
         by_u, by_z = (np.nan_to_num(f).reshape(len(steps), len(z), -1).mean(1) for f in forces)
@@ -190,7 +197,9 @@ def _stepped(density: Density, state: State, z: Array) -> State:
     values, axes = np.linalg.eigh(curvature)
     covariance, gradient = axes / np.maximum(values, 1) @ axes.T, inverse.T @ by_u
     walk = state.walk.onward(-covariance @ gradient, gradient, 1.0)
-    point = whitening._replace(response=response).place(problem, (inverse @ walk.step)[None], 0 * z[:1])
+    point = whitening._replace(response=response).place(
+        problem, (inverse @ walk.step)[None], 0 * z[:1]
+    )
     scale = problem.table.amplitude(point.t[0])
     return state._replace(
         t=point.t[0],

@@ -59,7 +59,9 @@ def _predict(model: StandardModel, z: Array) -> tuple[Array, Array]:
             mask = jnp.asarray(d._mask if isinstance(d, dist.MaskedDistribution) else 1.0)
             share, d = share * mask.reshape(mask.shape + (1,) * d.event_dim), d.base_dist
         if not (pairs := _parameters(d, site["value"])):
-            raise refuse(site, f"the joint algorithm has no metric for {type(d).__name__}. Use MGVI.")
+            raise refuse(
+                site, f"the joint algorithm has no metric for {type(d).__name__}. Use MGVI."
+            )
         for value, information in pairs:
             values.append(jnp.broadcast_to(value, shape).ravel())
             weights.append(jnp.broadcast_to(share * information, shape).ravel())

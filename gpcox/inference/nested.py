@@ -117,6 +117,7 @@ class _Pulls(NamedTuple):
     latent: Array
     noise_slopes: Array
     data: Array
+    bends: Array  # the energy's Hessian among those that move the likelihood's mean
 
     @classmethod
     def at(cls, centre: Centre) -> "_Pulls":
@@ -129,7 +130,13 @@ class _Pulls(NamedTuple):
             weights = problem.fisher(eta, t) + 1e-300
             noise_slopes[i] = ((problem.fisher(eta, steps[i]) + 1e-300) / weights - 1) / DIFFERENCE
             data[i] = noise_slopes[i] * problem.score(eta, t) / np.sqrt(weights) / 2
-        return cls(slopes, slopes * centre.mean, noise_slopes, data)
+        own = list(problem.traits.mean_parameters)
+        bends = np.zeros((len(own), len(own)))
+        if own:
+            score, gradient = problem.gradients(np.tile(eta, (1 + len(own), 1)), np.vstack([t, steps[own]]))
+            data[own] = (score[1:] - score[0]) / DIFFERENCE / np.sqrt(centre.weights + 1e-300) / 2
+            bends = (gradient[1:] - gradient[0])[:, own] / DIFFERENCE
+        return cls(slopes, slopes * centre.mean, noise_slopes, data, bends)
 
     def rows(self) -> list[tuple[Array, Array]]:
         return list(zip(self.latent, self.data))
@@ -154,6 +161,8 @@ def _updated(
     moved = np.reshape([r.x for r in responses], slopes.shape)
     felt = np.reshape([r.eta for r in responses], pulls.data.shape) * np.sqrt(old.weights)
     curvature = pulls.latent @ (pulls.latent - moved).T + pulls.data @ (pulls.data - felt).T
+    means = list(problem.traits.mean_parameters)
+    curvature[np.ix_(means, means)] = pulls.bends / 2 - 2 * pulls.data[means] @ felt[means].T
     values, vectors = np.linalg.eigh(curvature + curvature.T + np.eye(len(slopes)))
     covariance = vectors / np.maximum(abs(values), settings.LEAST_CURVATURE) @ vectors.T
     share = np.maximum(1 - diagonal, 0) / max(_determined(problem, diagonal), 1e-9)

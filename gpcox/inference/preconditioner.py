@@ -76,7 +76,9 @@ def _chosen(problem: Problem, information: np.ndarray, rough: bool) -> tuple[Arr
     return np.take_along_axis(own, order, 1), rest[_best(information[rest], size)]
 
 
-def _probed(problem: Problem, jacobian: Jacobian, weights: Array, probes: Array, modes: Array) -> Array:
+def _probed(
+    problem: Problem, jacobian: Jacobian, weights: Array, probes: Array, modes: Array
+) -> Array:
     """On the `modes`, `J'WJ` times each probe, which is 1 at a row of latents."""
 
     def rows(chosen: np.ndarray) -> np.ndarray:
@@ -100,7 +102,9 @@ def _gram(
     gram[probed] = rows[:, own.size :]
     gram[:, probed] = gram[probed].T
     # No two groups share a bin, so one probe serves them all.
-    blocks = _probed(problem, jacobian, weights, own.T, own.ravel()).reshape(own.shape[1], *own.shape)
+    blocks = _probed(problem, jacobian, weights, own.T, own.ravel()).reshape(
+        own.shape[1], *own.shape
+    )
     links = rows[:, : own.size].T.reshape(own.size, len(shared))
     return blocks.swapaxes(0, 1), links, gram, len(probed) + len(blocks)
 

@@ -45,6 +45,7 @@ class Traits:
     groups: int  # that share no bin
     grouped: tuple[tuple[int, int], ...]  # ranges of latents that are theirs, one after another
     noise_parameters: tuple[int, ...]  # the parameters of the likelihoods
+    mean_parameters: tuple[int, ...] = ()  # those of them that move the mean, and not the scatter
     compilable: bool = True  # whether JAX can trace the problem
 
 

@@ -114,14 +114,18 @@ class StandardModel:
         def note(site: dict[str, Any]) -> Array:
             if site["fn"].support.is_discrete:
                 raise refuse(site, "it is discrete. Sum it out, or give it a continuous prior.")
-            if site["scale"] is not None or dist.MaskedDistribution in map(type, _layers(site["fn"])):
+            if site["scale"] is not None or dist.MaskedDistribution in map(
+                type, _layers(site["fn"])
+            ):
                 self.weighted.add(site["name"])
             return jnp.zeros(self._shape(site, site["fn"].shape(site["kwargs"]["sample_shape"])))
 
         for name, site in self._run(note).items():
             thinned = site["type"] == "plate" and site["args"][1] not in (None, site["args"][0])
             if site["type"] in ("param", "mutable") or thinned:
-                raise refuse(site, "it takes no params and no subsampling. Use priors, and all data.")
+                raise refuse(
+                    site, "it takes no params and no subsampling. Use priors, and all data."
+                )
             if _latent(site):
                 self.shapes[name] = self._shape(site, jnp.shape(site["value"]))
                 self.audits += filter(None, [site["infer"].get("audit")])

@@ -75,7 +75,9 @@ class Whitening(NamedTuple):
     @classmethod
     def of(cls, fit: Gaussian) -> Whitening:
         _, t, scale, mean, *_ = fit.centre
-        return cls.around(t, scale, mean, fit.solver.preconditioner, fit.marginal, fit.centre.energy)
+        return cls.around(
+            t, scale, mean, fit.solver.preconditioner, fit.marginal, fit.centre.energy
+        )
 
     @classmethod
     def around(

@@ -17,13 +17,14 @@ from gpcox.data.counts import Counts
 from gpcox.data.events import Events
 from gpcox.data.grid import is_even
 from gpcox.kernels import Kernel, Matern12, Matern32
-from gpcox.model import specification
+from gpcox.model import contagion, specification
 from gpcox.model.screening import Periodogram, Series, scatter
 from gpcox.model.specification import Options
 from gpcox.observation.noise import Noise, Outliers
 from gpcox.terms.factor import RegionEffect
 from gpcox.terms.holidays import Holidays
 from gpcox.terms.season import Season
+from gpcox.triggering.response import Triggering
 
 # Each period, with the bins in which it is tested, which average out the shorter seasons.
 _CALENDAR = {"1 day": "1 hour", "1 week": "1 day", "1 year": "1 week"}
@@ -63,7 +64,13 @@ def choose(data: Any, options: Options) -> tuple[Options, str]:
     periods = [] if time is None else _periods(first, counts, time, options)
     series, width = _series(first, counts, time)
     lengths = [] if time is None else [counts.frame.axes[time].length(p) / width for p in periods]
-    found = _screen(series, lengths)
+    found, triggering = _screen(series, lengths), options.triggering
+    left = triggering is None and options.likelihood is options.dispersion is options.observation is None
+    if left and isinstance(first, Events) and contagion.is_clear(first, [n * width for n in lengths]):
+        triggering = Triggering()
+    if triggering:  # which takes the place of what is short-lived
+        found = Findings(excess=found.excess) if isinstance(first, Counts) else Findings()
+    options = dataclasses.replace(options, triggering=triggering)
     changes = _noise(inputs, options, counts, periods, found)
     noisy = any(isinstance(f, Noise) for f in changes.get("likelihood", {}).values())
     stated, hidden = options.season is not None, []
@@ -80,18 +87,24 @@ def choose(data: Any, options: Options) -> tuple[Options, str]:
     }
     terms = specification.by_name(options.covariates)
     added = _regions(inputs, counts, terms, options) | _dates(counts, found, options, terms)
-    rich = noisy or bool(periods) or found.layered
+    rich = noisy or bool(periods) or found.layered or bool(triggering)
     short = found.layered or (time is not None and (bool(periods) or (noisy and found.varies)))
+    short = short and not triggering
     words = [
+        ("events that trigger others", bool(triggering) and left),
         ("a trend" if time is not None else "a smooth map", found.varies or ndim > 2),
         ("short-lived variation" if time is not None else "finer patches", found.layered),
-        ("a lasting map and its changes", ndim > 1 and time is not None),
+        ("a lasting map and its changes", ndim > 1 and time is not None and not triggering),
+        ("a lasting map", ndim > 1 and bool(triggering)),
         *((f"a season of {period}", not stated) for period in periods),
         ("dates that stand out each year", "dates" in added),
         ("effects of the regions", "region" in added),
         ("noise in each bin" + " with outliers" * bool(found.wild.any()), noisy),
     ]
-    changes |= {"kernel": _kernel(counts, rich, short, "region" in added), "covariates": terms | added}
+    changes |= {
+        "kernel": _kernel(counts, rich, short, "region" in added),
+        "covariates": terms | added,
+    }
     text = _sentence([phrase for phrase, present in words if present])
     text += "".join(f" A season of {period} needs finer bins= to be fitted." for period in hidden)
     return dataclasses.replace(options, **changes), text
@@ -104,7 +117,7 @@ def _sentence(parts: list[str]) -> str:
     return f"The automatic model found {listed}."
 
 
-def _kernel(counts: Counts, rich: bool, short: bool, regional: bool) -> Kernel | bool:
+def _kernel(counts: Counts, rich: bool, short: bool, regional: bool, changing: bool) -> Kernel | bool:
     time, ndim = counts.frame.time, len(counts.cuts)
     if ndim == 1 and not rich:
         return True
@@ -128,7 +141,7 @@ def _kernel(counts: Counts, rich: bool, short: bool, regional: bool) -> Kernel |
         space = tuple(axis for axis in range(ndim) if axis != time)
         size = dist.LogNormal(math.log(_SHORT[0][0]), _SHORT[0][1])
         kernel += Matern32(lengthscale=lasting, dims=space, name="map")
-        kernel += Matern32(size, name="interaction")
+        kernel = kernel + Matern32(size, name="interaction") if changing else kernel
     return kernel
 
 
@@ -241,7 +254,8 @@ def _noise(
         )
         screened = not number and isinstance(data, Counts)
         wild = np.count_nonzero(found.wild) * screened
-        noisy = given is None and (dispersion is not None or wild or _scattered(data))
+        excited = not number and options.triggering and isinstance(data, Events)
+        noisy = given is None and not excited and (dispersion is not None or wild or _scattered(data))
         prior = None
         if screened and found.excess and len(data.shape) == 1 and not options.covariates:
             prior = dist.LogNormal(math.log(_NOISE[0] * found.excess), _NOISE[1])

@@ -89,7 +89,9 @@ class SpectralGP:
 
     def _read(self, points: Any, unit: str) -> tuple[Any, list[np.ndarray], Any]:
         """The bounds, the axes if the points are a grid, and the points unless it is even."""
-        names, given = ([""] * len(points), points) if isinstance(points, tuple) else columns(points)
+        names, given = (
+            ([""] * len(points), points) if isinstance(points, tuple) else columns(points)
+        )
         dated = any(map(is_dates, given))
         self._frame = Frame.of(names, [[own] for own in given], unit if dated else None, None)
         gridded = isinstance(points, tuple) or len(given) == 1
@@ -139,7 +141,9 @@ class SpectralGP:
         left, share = np.divmod((x - [e[0] for e in grid.edges]) / grid.spacing - 0.5, 1)
         weights = [taps(own, cubic=True) for own in share.T]
         corners = list(itertools.product(*weights))
-        cells = [np.ravel_multi_index((left + c).astype(int).T, grid.shape, "clip") for c in corners]
+        cells = [
+            np.ravel_multi_index((left + c).astype(int).T, grid.shape, "clip") for c in corners
+        ]
         entries = [math.prod(own[node] for own, node in zip(weights, c)) for c in corners]
         return Sparse.of(np.arange(len(x)), cells, entries, (len(x),), math.prod(grid.shape))
 
@@ -157,7 +161,9 @@ class SpectralGP:
         audit = {"audit": functools.partial(self.audit, name)}
         for index, basis in enumerate(self._bases):
             prior = dist.Normal().expand([basis.size]).to_event(1)
-            own = numpyro.sample(f"{name}_{latent_site(index)}", prior, infer={} if index else audit)
+            own = numpyro.sample(
+                f"{name}_{latent_site(index)}", prior, infer={} if index else audit
+            )
             if own.shape[-1] != basis.size:
                 raise ValueError(
                     f"The samples of {name!r} belong to a SpectralGP on other points. Keep the one "
@@ -177,7 +183,9 @@ class SpectralGP:
         x = self._frame.encode(at)
         field = self._interpolation(x).apply(cells)
         # A cubic needs two cells on each side.
-        inner = [np.array([[e[0] + 1.5 * s, e[-1] - 1.5 * s]]) for e, s in zip(grid.edges, grid.spacing)]
+        inner = [
+            np.array([[e[0] + 1.5 * s, e[-1] - 1.5 * s]]) for e, s in zip(grid.edges, grid.spacing)
+        ]
         if (outside := ~Window(tuple(inner)).contains(x)).any():
             key = numpyro.prng_key()
             if key is None:
@@ -209,7 +217,9 @@ class SpectralGP:
         """
         grid, data = self._plan.grid, self._data
         if self._reader is not None or (edges is None and data is None):
-            raise ValueError("Integrals need a SpectralGP on Events or Counts, or a grid and edges.")
+            raise ValueError(
+                "Integrals need a SpectralGP on Events or Counts, or a grid and edges."
+            )
         rate = flat(rate, len(grid.shape))
         if edges is None:
             mean = self._binning.mean(rate)
@@ -217,7 +227,10 @@ class SpectralGP:
         cuts = list(map(checked_edges, self._frame.axes, edges if grid.shape[1:] else [edges]))
         if not grid.window.contains(np.array([c[[0, -1]] for c in cuts]).T).all():
             raise ValueError("The edges reach beyond the GP's grid. Build it on a wider one.")
-        pieces, shape = grid.window.overlap(cuts, grid.edges).tocoo(), tuple(len(c) - 1 for c in cuts)
+        pieces, shape = (
+            grid.window.overlap(cuts, grid.edges).tocoo(),
+            tuple(len(c) - 1 for c in cuts),
+        )
         return Sparse.of(*pieces.coords, pieces.data, shape, rate.shape[-1]).apply(rate)
 
     def observe(self, name: str, log_rate: Array) -> Array:
@@ -239,11 +252,14 @@ class SpectralGP:
         if not sites or not samples.keys() >= set(sites):
             return []
         values, grid = [np.ravel(samples[site])[:2000:5] * 1.0 for site in sites], self._plan.grid
-        wrap, _, blur = np.max([self._plan.flaws(*p, values) for p in zip(self._terms, self._bases)], 0)
+        wrap, _, blur = np.max(
+            [self._plan.flaws(*p, values) for p in zip(self._terms, self._bases)], 0
+        )
         coarse = not self._exact and (self._widths(grid, values) / grid.spacing).min() < 1.5
         remedy = "Widen the length scale's prior to cover what was drawn"
         faults = {
-            f"The grid of {name!r} is too coarse for its length scale. {remedy}.": coarse or blur > WORST_BLUR,
+            f"The grid of {name!r} is too coarse for its length scale. {remedy}.": coarse
+            or blur > WORST_BLUR,
             f"The padding of {name!r} is too short. {remedy}, or give padding=.": wrap > _WRAP,
         }
         return [text for text, found in faults.items() if found]

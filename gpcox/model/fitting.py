@@ -22,7 +22,6 @@ from gpcox.model.specification import Specification
 from gpcox.posterior.diagnostics import Diagnostics
 from gpcox.posterior.fit import LARGE
 from gpcox.posterior.posterior import Posterior
-from gpcox.priors.parameters import bind
 from gpcox.terms import slope
 from gpcox.terms.bases import Scalars
 from gpcox.terms.gp import Field
@@ -142,12 +141,16 @@ def _package(attempt: Attempt, method: str, seed: int, draws: Draws) -> Posterio
         n: draws.t[:, spec.parameters.slots(n)].std(axis=0).max() for n in spec.parameters.free()
     }
     log_prior = {
-        name: sum(model.priors[i].log_density(draws.t[:, i]) for i in set(spec.parameters.slots(name)))
+        name: sum(
+            model.priors[i].log_density(draws.t[:, i]) for i in set(spec.parameters.slots(name))
+        )
         for name in sds
     }
     for basis, part in zip(model.bases, parts):
         if isinstance(basis, Scalars):
-            free = [(n, p, x * 1.0) for n, p, x in zip(basis.names, basis.priors, part.T) if p.spread]
+            free = [
+                (n, p, x * 1.0) for n, p, x in zip(basis.names, basis.priors, part.T) if p.spread
+            ]
             sds |= {name: x.std() for name, _, x in free}
             log_prior |= {name: own.log_density(x) for name, own, x in free}
     judgement = layout.judge(model.values(_thin(draws.t)))
@@ -164,14 +167,8 @@ def _package(attempt: Attempt, method: str, seed: int, draws: Draws) -> Posterio
         "crowding": cells.crowding(spec, layout.plan.grid),
     }
     prior_only = [name for name, sd in sds.items() if sd > _PRIOR_ONLY]
-    likelihoods = [
-        jax.tree.map(lambda value: value + np.zeros(count), bind(source.likelihood, values))
-        for source in spec.sources
-    ]
     return Posterior(
-        sources=tuple(
-            dataclasses.replace(s, likelihood=f) for s, f in zip(spec.sources, likelihoods)
-        ),
+        sources=tuple(source.drawn(values, count) for source in spec.sources),
         grid=layout.plan.grid,
         blocks=tuple(block.fitted() for block in layout.blocks),
         parts=tuple(

@@ -77,6 +77,7 @@ class Model(Module):
             groups=max(basis.copies for basis in bases),
             grouped=tuple(e for b, e in zip(bases, itertools.pairwise(ends)) if b.copies > 1),
             noise_parameters=tuple(slots(measurements)),
+            mean_parameters=tuple(slots([getattr(m.likelihood, "response", None) for m in measurements])),
         )
         return cls(bases, kernels, tuple(priors), predictors, measurements, outputs, traits)
 
@@ -183,7 +184,7 @@ class Model(Module):
             return False
         if host:  # NumPy still does the spectra in double, and all that a dispersion touches
             noisy = [isinstance(f, NegativeBinomial) and bool(slots(f.dispersion)) for f in kinds]
-            return all(free or type(f) is Poisson for f, free in zip(kinds, noisy))
+            return all(free or f.rounds_well for f, free in zip(kinds, noisy))
         # Rounding gives a spectrum's weakest modes a floor. That noise must be small beside the
         # posterior variance even where events are densest.
         contrast = weights.max() / (weights.mean() + 1e-300)

@@ -44,7 +44,9 @@ class MGVI:
 
     diagnostics: Diagnostics
 
-    def __init__(self, model: Callable[..., Any], num_pairs: int = 8, newton_steps: int = 3) -> None:
+    def __init__(
+        self, model: Callable[..., Any], num_pairs: int = 8, newton_steps: int = 3
+    ) -> None:
         if min(num_pairs, newton_steps) < 1:
             raise ValueError("num_pairs and newton_steps must each be 1 or more.")
         self.model, self.num_pairs, self.newton_steps = model, num_pairs, newton_steps
@@ -59,7 +61,10 @@ class MGVI:
             return value.astype(float) if single else value
 
         args, kwargs = tuple(map(doubled, args)), {k: doubled(v) for k, v in kwargs.items()}
-        model, rng = StandardModel(functools.partial(self.model, *args, **kwargs)), _generator(rng_key)
+        model, rng = (
+            StandardModel(functools.partial(self.model, *args, **kwargs)),
+            _generator(rng_key),
+        )
         with cores.quiet():
             self._density = Density(model, rng)
             self._sites = jax.jit(functools.partial(jax.lax.map, model.sites))

@@ -23,6 +23,7 @@ from gpcox.model import automatic, fitting, starts, view
 from gpcox.model.layout import Layout
 from gpcox.model.search import Attempt, Search
 from gpcox.model.specification import Options, Specification, specify
+from gpcox.posterior import future
 from gpcox.posterior.diagnostics import UntrustedFitWarning
 from gpcox.posterior.posterior import Posterior
 
@@ -47,6 +48,7 @@ class CoxProcess:
         drift: with a kernel, whether the seasons may change their shape over time.
         group_kernel: the covariance of each group's deviation from the shared log rate.
         holidays: dates that share an effect, or by name several such sets.
+        triggering: a `Triggering`, by which events trigger events, or `False` for none.
         likelihood: "poisson", "negative-binomial", "noise", "outliers", "zero-inflated",
             "presence" or a `Likelihood`.
         dispersion: of the negative binomial, whose variance is `m + dispersion * m^2`.
@@ -69,6 +71,7 @@ class CoxProcess:
         drift: bool = False,
         group_kernel: Kernel | None = None,
         holidays: Any = None,
+        triggering: Any = None,
         likelihood: Any = None,
         dispersion: Any = None,
         observation: Any = None,
@@ -186,7 +189,10 @@ class CoxProcess:
             if source.events is not None and not source.observers:
                 new[source.name] = own.simulate_events(seed=seed + number)
             else:
-                counts = np.where(data.informative, own.predictive_counts(seed + number)[0], np.nan)
+                counts = own.predictive_counts(seed + number)
+                if source.cascade is not None:
+                    counts = future.forecast(own, data, None, seed).counts.draws
+                counts = np.where(data.informative, counts[0], np.nan)
                 new[source.name] = data.replace(counts=counts, ranges=None)
         return new.get("", new), truth
 

@@ -34,6 +34,8 @@ from gpcox.terms.holidays import Holidays
 from gpcox.terms.season import Repeating, Season
 from gpcox.terms.slope import Slope
 from gpcox.terms.step import Step
+from gpcox.triggering.likelihood import Cascade
+from gpcox.triggering.response import Triggering
 
 RESERVED = ("intercept", "latent", "counts", "expected", "chain", "draw", "bin", "", ".")
 # Groups can each absorb a shared rate, whose scale would then drift towards 0 for ever.
@@ -54,6 +56,7 @@ class Options:
     drift: bool = False
     group_kernel: Any = None
     holidays: Any = None
+    triggering: Any = None
     likelihood: Any = None
     dispersion: Any = None
     observation: Any = None
@@ -112,13 +115,26 @@ def specify(data: Any, options: Options) -> Specification:
         events = given if isinstance(given := inputs[name], Events) else None
         plain = type(likelihood) is likelihoods.Poisson and not observers and not by_bin
         pointwise = events is not None and plain
-        sources.append(Source(name, prefix, counts, events, pointwise, likelihood, observers))
+        source = Source(name, prefix, counts, events, pointwise, likelihood, observers)
+        sources.append(source if number else _excited(source, options.triggering, parameters))
     blocks = _together([*blocks, *fields], len(bounds))
     _check_names(blocks, parameters, terms, {field.name for field in fields})
     grain, padding = (
         _per_axis(key, getattr(options, key), first.frame) for key in ("grain", "padding")
     )
     return Specification(tuple(sources), tuple(blocks), parameters, terms, grain, padding)
+
+
+def _excited(source: Source, triggering: Any, parameters: Parameters) -> Source:
+    if triggering is None or triggering is False:
+        return source
+    if not isinstance(triggering, Triggering):
+        raise TypeError(f"triggering={triggering!r:.60} must be gpcox.Triggering(), or False.")
+    plain = source.events is None or type(source.likelihood) is likelihoods.Poisson
+    if source.observers or not plain:
+        raise ValueError("Triggering takes no observation=, and for Events no other likelihood=.")
+    data = source.data if source.events is None else source.events.spread()
+    return dataclasses.replace(source, cascade=Cascade.of(data, triggering.resolve(data, parameters)))
 
 
 def inputs_of(data: Any) -> dict[str, Events | Counts]:

@@ -17,7 +17,6 @@ from gpcox.inference.joint import JointMGVI
 from gpcox.inference.problem import Draws, Report
 from gpcox.inference.whitening import Whitening
 from gpcox.model.layout import Layout
-from gpcox.observation.likelihoods import Censored
 from gpcox.priors.parameters import bind
 from gpcox.terms import slope
 from gpcox.terms.bases import Scalars
@@ -72,7 +71,7 @@ def sample_counts(layout: Layout, observe: bool) -> None:
                 jnp.exp(eta),
                 source.prefix + (f"measured_{number}" if number else "counts"),
             )
-            flat = number or isinstance(measurement.likelihood, Censored)
+            flat = number or measurement.likelihood.joint
             shape = eta.shape if flat else bins.shape
             if not number:
                 mean *= bins.effort.ravel() > 0

@@ -42,6 +42,8 @@ class Likelihood(Module):
 
     automatic: ClassVar[Mapping[str, Any]] = {}  # for parameters left out: makers of their priors
     limits: ClassVar[tuple[float, float]] = (-math.inf, math.inf)  # of the parameters
+    joint: ClassVar[bool] = False  # whether its methods need all the bins at once, and flat
+    rounds_well: ClassVar[bool] = False  # whether NumPy may hand it single precision
 
     def log_density(self, counts: Array, eta: Array) -> Array:
         raise NotImplementedError
@@ -134,6 +136,8 @@ class _Distribution(dist.Distribution):
 
 
 class Poisson(Likelihood):
+    rounds_well = True
+
     def energy(self, counts: Array, eta: Array) -> Array:
         """It stays small, and so precise, for huge counts."""
         xp = namespace(counts, eta)
@@ -302,6 +306,8 @@ class Censored(_Explicit):
     bins: Array
     options: Array  # (most options, bins)
     barred: Array  # a large number where an option only pads its range, and otherwise 0
+
+    joint = True
 
     @classmethod
     def of(cls, inner: Likelihood, ranges: np.ndarray) -> Censored:

@@ -3,6 +3,7 @@
 from gpcox.plots.effects import effect, when
 from gpcox.plots.fit import convergence, covariance, kernel, padded
 from gpcox.plots.maps import (
+    choropleth,
     exceedance_map,
     mean_map,
     relative_risk_map,
@@ -23,6 +24,7 @@ from gpcox.plots.validation import checks, dispersion, pairs, rescaling, residua
 
 __all__ = [
     "checks",
+    "choropleth",
     "component",
     "convergence",
     "covariance",

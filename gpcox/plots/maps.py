@@ -4,7 +4,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+from matplotlib.colors import LogNorm, Normalize
 
+from gpcox.data import labels
 from gpcox.data.windows import Window, mesh
 from gpcox.plots.style import INK, canvas, label, plain_ratios, text
 from gpcox.posterior.answers import Answers
@@ -22,12 +24,14 @@ def _paint(fit: Answers, ax: Any, survey: Survey, title: str, **style: Any) -> A
     """Colour the rectangles between a survey's edges."""
     frame, (window, edges, values) = fit.data.frame, survey
     polygon, ((left, right), (bottom, top)) = window.polygon, window.bounds[:2]
+    polar = _polar(fit)
     square = frame.time not in (0, 1)
     height = np.clip((top - bottom) / (right - left), 0.3, 1.2) if square else 0.6
     ax = canvas(ax, (7.0, 0.8 + 5.3 * height))
 
     def shown(xy: np.ndarray) -> list[Any]:
-        return [a.decode(c, clock=True) for a, c in zip(frame.axes, frame.project(xy, True).T)]
+        xy = xy if polar else frame.project(xy, True)
+        return [a.decode(c, clock=True) for a, c in zip(frame.axes, xy.T)]
 
     x, y = (c.reshape(len(edges[0]), -1) for c in shown(mesh(edges)))
     image = ax.pcolormesh(x, y, values, rasterized=True, **style)
@@ -47,14 +51,72 @@ def _paint(fit: Answers, ax: Any, survey: Survey, title: str, **style: Any) -> A
             ax.plot(*ring.T, color=INK, lw=0.4)
         (left, bottom), (right, top) = border.vertices.min(axis=0), border.vertices.max(axis=0)
         ax.set(xlim=(left, right), ylim=(bottom, top))
-    if frame.centre is not None:
+    return _framed(fit, ax, image, title)
+
+
+def _polar(fit: Answers) -> bool:
+    """Round a pole, degrees would tear the map, so it is drawn in km."""
+    frame = fit.data.frame
+    if frame.centre is None or frame.cylinder:
+        return False
+    pole = frame.project(np.array([[0, np.copysign(90, frame.centre[1])]]))[0]
+    return all(low < x < high for x, (low, high) in zip(pole, fit.data.window.bounds))
+
+
+def _framed(fit: Answers, ax: Any, image: Any, title: str) -> Any:
+    frame = fit.data.frame
+    if _polar(fit):
+        ax.set(xlabel="km", ylabel="km", aspect="equal")
+    elif frame.centre is not None:
         names = [text(axis.name) for axis in frame.axes[:2]]
         ax.set(xlabel=names[0], ylabel=names[1], aspect=1 / np.cos(np.radians(frame.centre[1])))
     else:
         ax.set(xlabel=label(frame.axes[0]), ylabel=label(frame.axes[1]))
-        ax.set_aspect("equal" if square else "auto")
-    ax.figure.colorbar(image, cax=ax.inset_axes((1.03, 0, 0.03, 1)), label=text(title))
+        ax.set_aspect("equal" if frame.time not in (0, 1) else "auto")
+    bar = ax.figure.colorbar(image, cax=ax.inset_axes((1.03, 0, 0.03, 1)), label=text(title))
+    if isinstance(image.norm, LogNorm) and image.norm.vmax < 300 * image.norm.vmin:
+        plain_ratios(bar.ax.yaxis)
     return ax
+
+
+def _about_one(values: np.ndarray) -> dict[str, Any]:
+    reach = np.exp(np.nanmax(abs(np.log(values))) + 1e-6)
+    return {"cmap": "RdBu_r", "norm": LogNorm(1 / reach, reach)}
+
+
+def _scale(fit: Answers, values: np.ndarray) -> dict[str, Any]:
+    if fit.data.relative:
+        return _about_one(values)
+    wide = np.nanmax(values) > 30 * np.nanquantile(values, 0.1)
+    return {
+        "cmap": "viridis",
+        "norm": (LogNorm if wide else Normalize)(np.nanmin(values), np.nanmax(values)),
+    }
+
+
+def choropleth(fit: Any, ax: Any = None, *, show: str = "risk", group: Any = None) -> Any:
+    """Each region coloured by a column of `by_region`, such as "risk" or "exceedance"."""
+    import shapely
+    from matplotlib.collections import PathCollection
+    from matplotlib.path import Path
+
+    from gpcox.data import polygons
+
+    table, ax = fit.by_region(group=group), canvas(ax, (7.0, 5.5))
+    values = table.iloc[:, labels.find(list(table), show, "column")].to_numpy()
+    shapes = np.array(fit.data.regions)
+    shapes = shapely.orient_polygons(
+        shapes if _polar(fit) else polygons.project(shapes, fit.data.frame, True)
+    )
+    rings = (shapely.get_rings(shapely.get_parts(shape)) for shape in shapes)
+    paths = [Path.make_compound_path(*(Path(np.array(r.coords)) for r in own)) for own in rings]
+    style = _about_one(values) if show.startswith("risk") else {"cmap": "viridis"}
+    style = {"cmap": "Reds", "norm": Normalize(0, 1)} if show == "exceedance" else style
+    image = ax.add_collection(PathCollection(paths, array=values, edgecolor=INK, lw=0.2, **style))
+    left, bottom, right, top = shapely.total_bounds(shapes)
+    ax.set(xlim=(left, right), ylim=(bottom, top))
+    titles = {"risk": "relative risk", "exceedance": "P(relative risk > 1)", "rate": fit.unit}
+    return _framed(fit, ax, image, titles.get(show, show))
 
 
 def _survey(
@@ -100,15 +162,27 @@ def mean_map(
     window: Any = None,
     points: bool = True,
 ) -> Any:
-    """The posterior mean of the rate, with the events as `points` if they are few enough."""
-    survey = _survey(fit, window, time, lambda x: fit.rate_at(x, group), lambda r: r.mean(axis=0))
-    wide = np.nanmax(survey.values) > 30 * np.nanquantile(survey.values, 0.1)
-    ax = _paint(fit, ax, survey, fit.unit, cmap="viridis", norm="log" if wide else None)
+    """The posterior mean of the rate, with the events as `points` if they are few enough.
+
+    All times of one map share a scale.
+    """
+
+    title, fit = "background: " * (fit.cascade is not None) + fit.unit, fit.background
+
+    def surveyed(group: Any, time: Any) -> Survey:
+        return _survey(fit, window, time, lambda x: fit.rate_at(x, group), lambda r: r.mean(axis=0))
+
+    survey, axis = surveyed(group, time), fit.data.frame.axes[-1]
+    times = [] if time is None else axis.decode(np.linspace(*fit.data.window.bounds[-1], 5))
+    others = [surveyed(group, own).values for own in times]
+    ax = _paint(fit, ax, survey, title, **_scale(fit, np.array(others or [survey.values])))
     if points and fit.events is not None and len(fit.grid.shape) == 2:
         x = fit.events.x if group is None else fit.events.x[fit.events.member == fit.row(group)]
         if len(x) <= 5000:
             size = 6 if len(x) < 300 else 1.5
-            ax.scatter(*fit.data.frame.decode(x).values(), size, "white", lw=0, alpha=0.8)
+            x = x if _polar(fit) else fit.data.frame.project(x, inverse=True)
+            shown = (a.decode(own, clock=True) for a, own in zip(fit.data.frame.axes, x.T))
+            ax.scatter(*shown, size, "white", lw=0, alpha=0.8)
     return ax
 
 
@@ -116,6 +190,7 @@ def uncertainty_map(
     fit: Answers, ax: Any = None, *, group: Any = None, time: Any = None, window: Any = None
 ) -> Any:
     """The posterior sd of the log rate, which is about the rate's relative error."""
+    fit = fit.background
     survey = _survey(fit, window, time, lambda x: fit.rate_at(x, group), lambda r: np.log(r).std(0))
     return _paint(fit, ax, survey, "sd of the log rate", cmap="magma")
 
@@ -157,13 +232,8 @@ def ratio_map(
     fit: Answers, ax: Any, title: str, log_ratio: Any, time: Any = None, window: Any = None
 ) -> Any:
     """A ratio's geometric mean, in colours that are white at 1."""
-    from matplotlib.colors import LogNorm
-
     survey = _survey(fit, window, time, log_ratio, lambda values: np.exp(values.mean(0)))
-    reach = np.exp(np.nanmax(abs(np.log(survey.values))) + 1e-6)
-    ax = _paint(fit, ax, survey, title, cmap="RdBu_r", norm=LogNorm(1 / reach, reach))
-    plain_ratios(ax.child_axes[-1].yaxis)
-    return ax
+    return _paint(fit, ax, survey, title, **_about_one(survey.values))
 
 
 def component_map(fit: Answers, name: str, ax: Any, group: Any) -> Any:

@@ -27,7 +27,7 @@ def _curve(fit: Answers, ax: Any, group: Any, window: Any = None) -> tuple[Any, 
     crowded = (
         detail < (high - low) / POINTS and len(fit.data.cuts[index]) < POINTS and window is None
     )
-    if len(fit.grid.shape) > 1 or crowded:
+    if len(fit.grid.shape) > 1 or crowded or (fit.cascade is not None and window is None):
         rates, mass = fit.rates(), fit.data.mass * np.nan_to_num(fit.data.exposure, nan=1.0)
         values = fit.collect(lambda chunk: _mean(fit, rates(chunk) * mass, mass, group))
         return along(ax, axis, midpoints(fit.data.cuts[index])), values

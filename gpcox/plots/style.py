@@ -39,7 +39,11 @@ def along(ax: Any, axis: Axis, x: Any) -> Any:
 
         ax.xaxis.update_units(values)
         locator = dates.AutoDateLocator()
-        ax.xaxis.set(major_locator=locator, major_formatter=dates.ConciseDateFormatter(locator))
+        days = "%a %d" if np.size(x) and np.ptp(x) < axis.length("16 days") else "%d"
+        formats = ["%Y", "%b", days, "%H:%M", "%H:%M", "%S.%f"]
+        zeros = ["", "%Y", days if "a" in days else "%b", "%a %d %b", "%H:%M", "%H:%M"]
+        formatter = dates.ConciseDateFormatter(locator, formats=formats, zero_formats=zeros)
+        ax.xaxis.set(major_locator=locator, major_formatter=formatter)
     return values
 
 

@@ -13,10 +13,11 @@ from gpcox.data.counts import Counts
 from gpcox.data.events import Events
 from gpcox.data.future import future_bins
 from gpcox.data.windows import Window, mesh
-from gpcox.posterior import effects, future, totals, trend
+from gpcox.posterior import effects, future, sequences, totals, trend
 from gpcox.posterior.estimate import Estimate, located
 from gpcox.posterior.fit import Covariates, Fit
 from gpcox.posterior.future import Forecast
+from gpcox.triggering import added
 
 
 class Answers(Fit):
@@ -31,7 +32,8 @@ class Answers(Fit):
     ) -> np.ndarray:
         """`rate` at (n, d) model coordinates."""
         log_rates, shares = self.log_rates(x, covariates), self.shares
-        return self.collect(lambda c: self.pick(np.exp(log_rates(c)), group, shares), len(x))
+        more = (lambda _: 0) if self.cascade is None else added.at_points(self.cascade, x)
+        return self.collect(lambda c: self.pick(np.exp(log_rates(c)) + more(c), group, shares), len(x))
 
     def rate(self, points: Any, group: Any = None, covariates: Covariates = None) -> np.ndarray:
         """Draws (draws, n) of the rate at any points, inside the window or not."""
@@ -100,7 +102,7 @@ class Answers(Fit):
 
         It keeps the average level, and gives every answer and figure for the trend.
         """
-        return trend.lasting(self)
+        return trend.lasting(self.background)
 
     def trend(self, points: Any = None, group: Any = None) -> Estimate:
         """The `lasting` rate at `points`, by default all over the window."""
@@ -216,6 +218,18 @@ class Answers(Fit):
         bins = future_bins(self.data, horizon, step)
         bins = bins if exposure is None else bins.exposed(exposure)
         return future.forecast(self, bins, covariates, seed)
+
+    def score(self, events: Events) -> float:
+        """The mean log likelihood of later `events`, in the rate's unit, each given all before it.
+
+        That is the sum of the log rate at the events, less its integral over their window, over
+        their number. The rate is the posterior mean, which those events do not update.
+        """
+        return sequences.score(self, events)
+
+    def background_probability(self) -> np.ndarray:
+        """For each of `events.points`, the probability that no other event triggered it."""
+        return sequences.background_probability(self)
 
     def nowcast(self, seed: int = 0) -> Forecast:
         """What the data's counts will come to, once the reports that a `Delay` holds up are in."""

@@ -16,8 +16,10 @@ from gpcox.observation.likelihoods import Likelihood, Poisson
 from gpcox.observation.noise import NAMED
 from gpcox.posterior.fit import Fit
 from gpcox.posterior.pairs import Pairs, pairs
+from gpcox.triggering import added
 
 _MORE_ZEROS = 1.05  # times the expected empty bins; fewer would change no answer
+_MISFIT = 0.02  # the distance between rescaled gaps and their law, under which it does not matter
 ALARM = 0.005  # the tail probability under which a check fails
 
 
@@ -87,14 +89,16 @@ def _check(fit: Fit) -> Checks:
         distance = abs(rescaled - (np.arange(len(rescaled)) + 0.5) / len(rescaled)).max()
         p_values["rescaling"] = float(kolmogorov(distance * np.sqrt(len(rescaled))))
     failed = {name for name, p in p_values.items() if p < ALARM}
-    poisson = type(noise) is Poisson
+    # Events trigger within their own bin too, so only their gaps can be checked.
+    excited = fit.cascade is not None and fit.events is not None
+    failed, poisson = failed & {"rescaling"} if excited else failed, type(noise) is Poisson
     remedy = "Use likelihood='negative-binomial'." if poisson else "Add covariates or a season."
     kind = {value: key for key, value in NAMED.items()}.get(type(noise), type(noise).__name__)
     lead, problems = f"The {'Poisson' if poisson else kind.replace('-', ' ')} assumption fails:", []
     if "overdispersion" in failed:
         ratio = dispersion[0].mean() / dispersion[1].mean()
         problems.append(f"{lead} counts vary {ratio:.1f} times as much as it allows. {remedy}")
-    elif poisson and _chases_noise(fit, mean[seen]):
+    elif poisson and not excited and _chases_noise(fit, mean[seen]):
         problems.append(f"{lead} the fitted rate jumps from bin to bin to absorb noise. {remedy}")
     if "underdispersion" in failed:
         problems.append(f"{lead} counts are more regular than chance, so the bands are too wide.")
@@ -103,15 +107,18 @@ def _check(fit: Fit) -> Checks:
             f"{lead} {zeros[0][0]} bins are empty, where it expects {zeros[1].mean():.0f}. "
             f"Mark bins that were not observed as NaN. {remedy}"
         )
-    near = pairs(fit)
+    near = None if excited else pairs(fit)
     if near is not None and (clumping := near.clumping):
         unit = data.frame.axes[0].unit
         problems.append(
             f"Events clump more finely than the fitted rate: within {clumping[0]:.2g} "
             f"{unit or 'unit'}s of each other there are {clumping[1]:.1f} times as many pairs as "
             "it explains. Trust only totals over longer stretches, or count each clump once."
+            + " If events trigger events, pass triggering=gpcox.Triggering()." * (data.frame.time is not None)
         )
-    elif "rescaling" in failed and distance > 0.02:
+    elif "rescaling" in failed and distance > _MISFIT and excited:
+        problems.append("The gaps between events do not suit this decay. Try another, or marks=.")
+    elif "rescaling" in failed and distance > _MISFIT:
         problems.append(
             "Events are not independent given the rate: they bunch or keep apart at short "
             f"lags. Count them in wider bins. {remedy}"
@@ -142,13 +149,15 @@ def _chases_noise(fit: Fit, means: np.ndarray) -> bool:
 
 def _rescaled_gaps(fit: Fit) -> np.ndarray | None:
     """Measured in expected events, a Poisson process has standard exponential gaps."""
-    if fit.events is None or len(fit.grid.shape) > 1 or not fit.pointwise:
+    if fit.events is None or not (fit.cascade or (len(fit.grid.shape) == 1 and fit.pointwise)):
         return None
-    events, edges = fit.events.spread(), fit.grid.edges[0]
-    clock, gaps, (rates, cells) = events.window.elapsed(0, edges), [], fit.cell_rates()
-    for group, rate in enumerate(fit.average(rates).reshape(cells.rows, -1)):
-        cumulative = np.r_[0, np.cumsum(rate * cells.mass)] * events.trials
-        times = events.window.elapsed(0, events.x[events.member == group, 0])
-        gaps.append(np.diff(np.interp(times, clock, cumulative), prepend=0))
+    events, (rates, cells) = fit.events.spread(), fit.cell_rates()
+    clock, gaps = events.window.elapsed(-1, fit.grid.edges[-1]), []
+    expected = (fit.average(rates) * cells.mass).reshape(cells.rows, -1, len(clock) - 1).sum(axis=1)
+    for group, own in enumerate(expected * events.trials):
+        times = np.sort(events.x[events.member == group, -1])
+        passed = np.interp(events.window.elapsed(-1, times), clock, np.r_[0, own.cumsum()])
+        passed += 0 if fit.cascade is None else added.elapsed(fit.cascade, group, times)
+        gaps.append(np.diff(passed, prepend=0))
     pooled = np.concatenate(gaps)
     return np.sort(-np.expm1(-pooled[:: 1 + len(pooled) // 100_000])) if len(pooled) else None

@@ -7,6 +7,7 @@ import math
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 
+from gpcox.data.labels import plural
 from gpcox.inference import convergence, settings
 
 _WRAP = 0.01  # the share of the variance that may wrap round, as the method promises
@@ -69,7 +70,7 @@ class Diagnostics:
         found = [*_search(facts), *_draws(method, facts), *_grid(facts)]
         prior_only = prior_only if facts["draws"] >= _FEW_DRAWS else ()
         if facts["events"] < _FEW_EVENTS:
-            events = f"{facts['events']:.0f} events"
+            events = plural(round(facts["events"]), "event")
             found.append(_note(f"With {events}, the prior dominates the result."))
         if prior_only:
             found.append(_note(f"Mostly the prior determines: {', '.join(prior_only)}."))
@@ -106,13 +107,15 @@ def _note(text: str) -> Finding:
 
 
 def _search(facts: dict[str, float]) -> Iterator[Finding]:
-    rounds = f"{facts['iterations']:.0f} iterations"
+    rounds = plural(facts["iterations"], "iteration")
     if facts["converged"] == 1:
         yield _note(f"Converged in {rounds}.")
     else:
-        yield _problem(f"Did not converge in {rounds}. Raise max_iterations.")
+        yield _problem(f"Did not converge in {rounds}. Raise max_iterations=.")
     if share := facts.get("second_optimum"):
-        yield _note(f"A slow and a fast rate both suit the data. The lesser has {share:.0%} of draws.")
+        yield _note(
+            f"A slow and a fast rate both suit the data. The lesser has {share:.0%} of draws."
+        )
     if not facts.get("missed_time", 0) <= _MISSED_TIME:
         yield _problem(
             "A step could also lie at a time that the draws do not reach. Add another Step, or "
@@ -175,12 +178,12 @@ def _grid(facts: dict[str, float]) -> Iterator[Finding]:
     if not facts["crowding"] <= _CROWDING:
         faults.append(
             "The narrowest bins, regions or watches are far smaller than a cell. Merge them, "
-            "raise grain, or for regions add a RegionEffect."
+            "raise grain=, or for regions add a RegionEffect."
         )
     if not facts["resolution"] >= facts["wanted_resolution"] / 2:
         faults.append(
             f"The grid is too coarse: the rate changes within {facts['resolution']:.1f} cells. "
-            "Raise grain, or fit a smaller window."
+            "Raise grain=, or fit a smaller window."
         )
     if faults:
         yield from map(_problem, faults)

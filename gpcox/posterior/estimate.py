@@ -184,8 +184,12 @@ class Estimate:
     def __repr__(self) -> str:
         if self.draws.ndim > 1:
             return f"{self.name} ({self.unit}), with 95% intervals\n{self.to_frame()!r}"
-        show = self.axis.show if self.axis.dated else significant
-        low, middle, high = map(show, quantiles(self.draws, [0.025, 0.5, 0.975]))
+        ends = quantiles(self.draws, [0.025, 0.5, 0.975])
+        # Enough digits to tell the interval's ends apart.
+        digits = next((n for n in range(3, 9) if len({f"{x:.{n}g}" for x in ends}) == 3), 3)
+        low, middle, high = (
+            self.axis.show(x) if self.axis.dated else significant(x, digits) for x in ends
+        )
         if self.axis.dated and self.axis.unit == "year":
             low, middle, high = (date[:10] for date in (low, middle, high))
         return (
@@ -213,6 +217,6 @@ def _constant(value: Any, like: Estimate) -> Estimate:
     return Estimate(draws, str(value), axis=like.axis if dated else Axis(""))
 
 
-def significant(value: float) -> str:
-    """Three digits, or every whole one."""
-    return f"{value:,.0f}" if 100 <= abs(value) < 1e12 else f"{value:.3g}"
+def significant(value: float, digits: int = 3) -> str:
+    """So many digits, or every whole one."""
+    return f"{value:,.0f}" if 10 ** (digits - 1) <= abs(value) < 1e12 else f"{value:.{digits}g}"

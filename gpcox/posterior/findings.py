@@ -29,7 +29,40 @@ def effects(fit: Answers) -> list[str]:
             change = fit.effect(block.name)
             if change.draws.ndim == 1:
                 lines.append(repr(change.percent()))
+        if isinstance(block, Change) and block.time is None:
+            lines.append(repr(fit.when(block.name)))
     return lines
+
+
+def regions(fit: Any) -> list[str]:
+    if fit.data.regions is None:
+        return []
+    table = fit.by_region()
+    above, below = (
+        (chance > 0.95).sum() for chance in (table["exceedance"], 1 - table["exceedance"])
+    )
+    top, usual = (
+        table.iloc[np.nanargmax(table["risk"])],
+        "expected" if fit.data.relative else "the average",
+    )
+    return [
+        f"Of {len(table)} regions, the risk is above {usual} in {above} and below it in {below}, "
+        "each with a probability over 95%.",
+        f"It is highest in {top.name}, at {top['risk']:.2f} times "
+        f"(95% interval {top['risk_low']:.2f} to {top['risk_high']:.2f}).",
+    ]
+
+
+def triggering(fit: Answers) -> list[str]:
+    if "branching" not in fit.free:
+        return []
+    return [
+        repr(
+            Estimate(
+                100 * fit.parameters["branching"], "share of events that others triggered", "%"
+            )
+        )
+    ]
 
 
 def course(fit: Answers) -> list[str]:

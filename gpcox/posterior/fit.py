@@ -25,6 +25,7 @@ from gpcox.observation.support import Canvas, Support
 from gpcox.posterior.diagnostics import Diagnostics
 from gpcox.terms.base import Block
 from gpcox.terms.bases import Scalars
+from gpcox.triggering import added
 
 Covariates = Mapping[str, Any] | None
 Sampler = Callable[[Any], np.ndarray]  # some values, in a slice or a list of the draws
@@ -74,6 +75,18 @@ class Fit:
         return self.sources[0].pointwise
 
     @property
+    def cascade(self) -> Any:
+        return self.sources[0].cascade
+
+    @functools.cached_property
+    def background(self) -> Self:
+        """The same fit without what events trigger. It gives every answer for the background."""
+        if self.cascade is None:
+            return self
+        first = dataclasses.replace(self.sources[0], cascade=None)
+        return dataclasses.replace(self, sources=(first, *self.sources[1:]))
+
+    @property
     def draws(self) -> int:
         return len(self.parts[0])
 
@@ -97,7 +110,9 @@ class Fit:
         units = [axis.unit or "unit" for axis in axes]
         if len(units) > 1 and units[0] == units[1]:
             units[:2] = ["unit area" if units[0] == "unit" else f"{units[0]}²"]
-        units += ["unit of exposure"] * data.weighted
+        if data.weighted:
+            units = ["unit of time" if unit == "unit" else unit for unit in units]
+            units.append("unit of exposure")
         units += ["trial"] * (self.events is not None and self.events.trials > 1)
         return " per ".join(["events", *units])
 
@@ -183,7 +198,15 @@ class Fit:
 
     def rates(self, bins: Counts | None = None, covariates: Covariates = None) -> Sampler:
         """The mean rate (draws, *bins.shape) in any bins, by default the data's."""
-        return self.rates_on(self.support(bins, covariates))
+        own = self.rates_on(self.support(bins, covariates))
+        if self.cascade is None:
+            return own
+        triggered = self._triggered if bins is None else added.in_bins(self.cascade, bins)
+        return lambda chunk: own(chunk) + triggered(chunk)
+
+    @functools.cached_property
+    def _triggered(self) -> Sampler:
+        return added.in_bins(self.cascade, self.data)
 
     def rates_on(self, support: Support) -> Sampler:
         terms, on_bins = zip(*(self.term(index, support) for index in range(len(self.blocks))))
@@ -203,7 +226,7 @@ class Fit:
         return sample
 
     def cell_rates(self) -> tuple[Sampler, Counts]:
-        """The rate in each cell, and the cells as bins."""
+        """The background rate in each cell, and the cells as bins."""
         cells = Counts.blank(self.data, self.grid.edges, self.data.window)
         return self.rates_on(Support.of_cells(self.canvas, self.sources[0].name, cells)), cells
 

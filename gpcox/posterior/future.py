@@ -11,12 +11,14 @@ from gpcox.data import labels
 from gpcox.data.counts import Counts
 from gpcox.data.events import Events
 from gpcox.data.future import future_bins
+from gpcox.data.grid import Grid
 from gpcox.data.windows import Window, bin_index, mesh, midpoints
 from gpcox.observation.delay import Delay
 from gpcox.observation.likelihoods import NegativeBinomial, Poisson, Presence
 from gpcox.posterior.estimate import Estimate
 from gpcox.posterior.fit import Covariates, Fit
 from gpcox.posterior.tables import places
+from gpcox.triggering.simulation import Simulator, continued
 
 MOST_EVENTS = 1e8
 
@@ -57,9 +59,29 @@ class Forecast:
 
 
 def forecast(fit: Fit, bins: Counts, covariates: Covariates, seed: int) -> Forecast:
-    rates, effort = fit.rates(bins, covariates), bins.effort
+    rates, effort = fit.background.rates(bins, covariates), bins.effort
     expected = fit.collect(lambda chunk: rates(chunk) * effort, effort.size)
-    return Forecast.of(bins, expected, fit.sample_counts(expected, seed))
+    if fit.cascade is None:
+        return Forecast.of(bins, expected, fit.sample_counts(expected, seed))
+    return Forecast.of(bins, *_cascades(fit, bins, expected, np.random.default_rng([fit.seed, 2, seed])))
+
+
+def _cascades(fit: Fit, bins: Counts, expected: np.ndarray, rng: Any) -> tuple[Any, Any]:
+    """The background's `expected` counts with each draw's triggered events, and its counts."""
+    if fit.events is None:
+        return continued(fit.cascade, bins.cuts[-1], expected, lambda mean: fit.likelihood(2).sample(rng, mean))
+    simulate, boxes, counts = Simulator(fit.cascade, bins.window), Grid(bins.cuts), np.empty(expected.shape, int)
+    low, high = boxes.boxes(np.arange(bins.volume.size))
+    whole = (high - low).prod(axis=1) / np.where(bins.volume > 0, bins.volume, np.inf).ravel()
+    for draw, mean in enumerate(expected):
+        drawn = rng.poisson(mean.reshape(bins.rows, -1) * whole).ravel()
+        member, box = np.divmod(np.repeat(np.arange(drawn.size), drawn), len(whole))
+        inside = bins.window.contains(x := rng.uniform(low[box], high[box]))
+        new = simulate(draw, x[inside], member[inside], rng)
+        index = new.member * len(whole) + bins.locate(new.x)
+        counts[draw].flat = np.bincount(index, minlength=mean.size)
+        mean += counts[draw] - np.bincount((member * len(whole) + box)[inside], minlength=mean.size).reshape(mean.shape)
+    return expected, counts
 
 
 def nowcast(fit: Fit, seed: int) -> Forecast:
@@ -102,6 +124,10 @@ def events(fit: Fit, region: Window, draw: int, seed: int, covariates: Covariate
     member, box = np.divmod(_scatter(fit, x, expected, draw, rng), len(x))
     points = x[box] + sides[box] * (rng.random((len(box), x.shape[1])) - 0.5)
     inside, trials = region.contains(points), fit.events.trials if fit.events is not None else 1
+    if fit.cascade is not None and fit.events is None:
+        raise ValueError("Counts that trigger each other have no events. Use forecast() or simulate().")
+    if fit.cascade is not None:
+        return Simulator(fit.cascade, region)(draw, points[inside], member[inside], rng)
     return Events.exact(data, points[inside], member[inside], region, trials)
 
 

@@ -16,6 +16,7 @@ from scipy.special import logsumexp
 
 from gpcox.backend.arrays import in_float64
 from gpcox.observation.predictor import Predictor, Sum
+from gpcox.posterior import sequences
 from gpcox.posterior.fit import Fit
 from gpcox.terms.bases import Scalars
 
@@ -23,7 +24,7 @@ _LEVERAGE = 0.15  # the share of a bin's information that is its own, from which
 _DENSE = 3e7  # bins times latents, up to which dense algebra finds what the other bins say
 _WORK, _MOST_DRAWS = 2e10, 48  # multiplications for that, and draws of the parameters
 _NODES = np.linspace(-6, 6, 31)  # of the quadrature, in sd
-_TIES = 1e-3  # of each draw's own value is kept, since Pareto smoothing fails on ties
+_TIES = 0.02  # nats of jitter, since Pareto smoothing fails on ties
 
 
 @in_float64
@@ -31,8 +32,10 @@ def log_likelihood(fit: Fit, expected: np.ndarray) -> np.ndarray:
     """(draws, observed bins), given their expected counts."""
     counts = fit.data.counts[fit.data.observed]
     values = fit.collect(lambda c: fit.log_density(counts, expected[c], c), len(counts))
-    if fit.method not in ("prior", "map") and len(counts):
+    if fit.method not in ("prior", "map") and len(counts) and fit.cascade is None:
         _integrate(fit, counts, np.log(expected + 1e-300), values)
+    if fit.cascade is not None and fit.events is not None:
+        return _triggered(fit, expected)
     return values + _within_bins(fit, counts, expected) if fit.pointwise else values
 
 
@@ -59,14 +62,17 @@ def _integrate(fit: Fit, counts: np.ndarray, eta: np.ndarray, values: np.ndarray
         picks = picks[:: 1 + int(_MOST_DRAWS * len(counts) ** 2 * (size + len(counts)) / _WORK)]
         rows, middle = _linearised(fit)
         cavities = [
-            _cavity(rows * _prior_sds(fit, draw), mean - middle, mean, *site(draw)) for draw in picks
+            _cavity(rows * _prior_sds(fit, draw), mean - middle, mean, *site(draw))
+            for draw in picks
         ]
     scores = [
-        _predictive(fit.likelihood(1, [draw]), counts[own], *(a[own] for a in (*cavity, mean, variance)))
+        _predictive(
+            fit.likelihood(1, [draw]), counts[own], *(a[own] for a in (*cavity, mean, variance))
+        )
         for draw, cavity in zip(picks, cavities)
     ]
-    raw = values[:, own] - values[:, own].mean(axis=0)
-    values[:, own] = _by_parameters(fit, picks, np.array(scores)) + _TIES * raw / (raw.std(0) + 1e-9)
+    jitter = np.random.default_rng(0).uniform(-_TIES, _TIES, (fit.draws, 1))
+    values[:, own] = _by_parameters(fit, picks, np.array(scores)) + jitter
 
 
 def _linearised(fit: Fit) -> tuple[np.ndarray, np.ndarray]:
@@ -81,7 +87,10 @@ def _linearised(fit: Fit) -> tuple[np.ndarray, np.ndarray]:
     tangent = Predictor(maps, total, 0.0, None).linearise(parts)[1]
     units = 1.0 * (seen[:, None] == np.arange(fit.data.counts.size))
     pulled = [tangent.transpose(own) for own in np.array_split(units, 1 + len(seen) // 64)]
-    found = [np.vstack(p) if p[0] is not None else np.zeros((len(seen), len(x))) for p, x in zip(zip(*pulled), parts)]
+    found = [
+        np.vstack(p) if p[0] is not None else np.zeros((len(seen), len(x)))
+        for p, x in zip(zip(*pulled), parts)
+    ]
     # The prior's mean is 0 for a field. The intercept's is taken at its fit, since it is vague.
     offsets = [x * (block.name != "intercept") for block, x in zip(fit.blocks, parts)]
     for block, own in zip(fit.blocks, offsets):
@@ -111,7 +120,9 @@ def _cavity(rows: Any, prior: Any, mean: Any, weights: Any, score: Any) -> tuple
     return seen - inverse @ (root * (seen - prior)) / (root * kept), (1 / kept - 1) / weights
 
 
-def _predictive(likelihood: Any, counts: Any, centre: Any, left: Any, mean: Any, variance: Any) -> Any:
+def _predictive(
+    likelihood: Any, counts: Any, centre: Any, left: Any, mean: Any, variance: Any
+) -> Any:
     """The log of the likelihood's integral over a normal, on nodes where the posterior lies."""
     eta = mean + np.sqrt(variance) * _NODES[:, None]
     density = np.asarray(likelihood.log_density(counts, eta)) - (eta - centre) ** 2 / left / 2
@@ -125,11 +136,21 @@ def _by_parameters(fit: Fit, picks: np.ndarray, scores: np.ndarray) -> np.ndarra
     columns = [fit.parameters[name] for name in fit.free if name not in named]
     x = np.column_stack([np.ones(fit.draws), *columns])
     x = np.log(x, out=x.copy(), where=(x > 0).all(axis=0))
-    x = (x - x.mean(axis=0)) / (x.std(axis=0) + 1e-12)
-    x = np.hstack([x, x**2 - (x**2).mean(axis=0)])
-    slopes = np.linalg.solve(x[picks].T @ x[picks] + np.eye(x.shape[1]), x[picks].T @ (scores - scores.mean(0)))
-    found = scores.mean(axis=0) + (x - x[picks].mean(axis=0)) @ slopes
-    return found.clip(scores.min(axis=0), scores.max(axis=0))
+    x = np.tanh((x - x.mean(axis=0)) / (x.std(axis=0) + 1e-12) / 2)  # so that none is wild
+    x = 2 * (x - x[picks].mean(axis=0))
+    slopes = np.linalg.solve(
+        x[picks].T @ x[picks] + np.eye(x.shape[1]), x[picks].T @ (scores - scores.mean(0))
+    )
+    return scores.mean(axis=0) + x @ slopes
+
+
+def _triggered(fit: Fit, expected: np.ndarray) -> np.ndarray:
+    """The log of the whole rate at a bin's events, less its integral, given all before them."""
+    events, size = fit.cascade.data, fit.data.counts.size
+    homes = events.member.astype(int) * (size // fit.data.rows) + fit.data.locate(events.x)
+    tally = sparse.csr_array((np.ones(len(events)), (homes, np.arange(len(events)))), (size, len(events)))
+    rates, tally = sequences.parts(fit), tally[fit.data.observed.ravel()]
+    return fit.collect(lambda c: (tally @ np.log(sum(rates(c))).T).T - expected[c], len(events))
 
 
 def _within_bins(fit: Fit, counts: np.ndarray, expected: np.ndarray) -> np.ndarray:

@@ -3,6 +3,7 @@
 import functools
 import html
 import os
+from pathlib import Path
 from typing import Any
 
 from gpcox.posterior import checks, diagnostics, evidence, export, refits, tables
@@ -21,8 +22,41 @@ class Posterior(Answers):
         return tables.to_frame(self, level)
 
     def by_group(self, level: float = 0.95) -> Any:
-        """A pandas row per group: its events, its mean rate, that over all groups', and its growth."""
+        """A pandas row per group: events, mean rate, that over all groups', and growth."""
         return tables.by_group(self, level)
+
+    def by_region(self, level: float = 0.95, group: Any = None) -> Any:
+        """A pandas row per region, over all its periods and with its own effect.
+
+        `risk` is the relative risk, or else the rate over that of all regions. `exceedance` is the
+        probability that it is above 1.
+        """
+        from gpcox.posterior import maps
+
+        return maps.by_region(self, level, group)
+
+    def to_geopandas(self, level: float = 0.95) -> Any:
+        """`by_region`, or for a grid `to_frame`, with the shapes in the input's coordinate system."""
+        from gpcox.posterior import maps
+
+        return maps.to_geopandas(self, level)
+
+    def to_raster(
+        self, like: Any = None, level: float = 0.95, group: Any = None, time: Any = None
+    ) -> Any:
+        """The rate and its band as an xarray Dataset: on the fit's cells, or a raster's or its file's.
+
+        A map in space and time is for one `time`, or else the average.
+        """
+        from gpcox.posterior import maps
+
+        return maps.to_raster(self, like, level, group, time)
+
+    def save_map(self, path: str | os.PathLike[str], **options: Any) -> None:
+        """Write `to_raster` as a GeoTIFF, or `to_geopandas` as a GeoPackage, by the path's ending."""
+        from gpcox.posterior import maps
+
+        maps.write(self, Path(path), options)
 
     def alarms(self, last: int = 1, false_alarm: float = 0.01) -> Any:
         """How surprising the `last` bins are, by a fit to the earlier ones alone.

@@ -8,6 +8,7 @@ import numpy as np
 from scipy.special import logsumexp
 
 from gpcox.data.counts import Counts
+from gpcox.posterior import future
 from gpcox.posterior.estimate import Estimate
 from gpcox.posterior.fit import Fit
 from gpcox.posterior.tables import places
@@ -28,11 +29,28 @@ def periods(data: Counts) -> np.ndarray:
     return np.broadcast_to(period, data.shape)
 
 
+def _before(model: Any, hidden: np.ndarray, options: Any) -> tuple[Any, np.ndarray]:
+    """Where events trigger events, the hidden bins can only be forecast."""
+    data, events = model.data, model._specification.sources[0].events
+    first = periods(data)[hidden].min()
+    if not np.array_equal(hidden, periods(data) >= first):
+        raise ValueError("Bins that trigger others cannot be held out. Use backtest or score.")
+    start, end = data.cuts[-1][first], data.window.bounds[-1][1]
+    fit = model.with_data(data.without(hidden) if events is None else events.before(start)).fit(**options)
+    bins = Counts.blank(data, [*data.cuts[:-1], data.cuts[-1][first:]], data.window.along(-1, start, end), data.regions)
+    bins = bins.replace(exposure=data.exposure[..., first:], live=data.live[..., first:])
+    return fit, future.forecast(fit, bins, None, 0).expected.draws.reshape(fit.draws, -1)
+
+
 def held_out(model: Any, hidden: np.ndarray, options: Any) -> tuple[Any, Any, np.ndarray]:
     """Fit without the `hidden` bins. Return the fit, and their expected counts and log scores."""
     data = model.data
-    fit = model.with_data(data.without(hidden)).fit(**{"progress": False, **options})
-    expected = fit.collect(fit.expected(hidden))
+    options = {"progress": False, **options}
+    if model._specification.sources[0].cascade is None:
+        fit = model.with_data(data.without(hidden)).fit(**options)
+        expected = fit.collect(fit.expected(hidden))
+    else:
+        fit, expected = _before(model, hidden, options)
     density = fit.log_density(np.nan_to_num(data.counts[hidden]), expected)
     return fit, expected, logsumexp(density, axis=0) - np.log(fit.draws)
 

@@ -6,14 +6,26 @@ from typing import Any
 import numpy as np
 
 from gpcox.data import labels
+from gpcox.data.axes import MICROSECONDS
 from gpcox.data.counts import Counts
 from gpcox.data.windows import midpoints
 from gpcox.observation.noise import Noise
 from gpcox.posterior import totals, trend
 from gpcox.posterior.estimate import Estimate, apart, quantiles
 from gpcox.posterior.fit import Fit
+from gpcox.terms.rings import Padded
+from gpcox.terms.smooth import Curve
 
 BLOCK = 40_000_000  # draws times bins that are held at once
+
+
+def region_names(bins: Counts) -> np.ndarray:
+    """The labels that the regions came with, or else their numbers."""
+    return (
+        labels.column(bins.names[0])
+        if bins.names and bins.names[0]
+        else np.arange(len(bins.regions))
+    )
 
 
 def places(bins: Counts) -> dict[str, Any]:
@@ -24,7 +36,7 @@ def places(bins: Counts) -> dict[str, Any]:
     if bins.groups is not None:
         table["group"] = np.repeat(labels.column(groups), size)
     if bins.regions is not None:
-        table["region"] = np.tile(np.arange(size) * len(bins.regions) // size, len(groups))
+        table["region"] = np.tile(region_names(bins).repeat(size // len(bins.regions)), len(groups))
     x = np.tile(bins.centres, (len(groups), 1))
     for index, (name, column) in enumerate(frame.decode(x).items()):
         if index != frame.time:
@@ -74,7 +86,7 @@ def to_xarray(fit: Fit, level: float) -> Any:
     if data.frame.centre is not None:
         coords = dict(zip(["x_km", "y_km", *list(coords)[2:]], coords.values()))
     if data.regions is not None:
-        coords = {"region": np.arange(len(data.regions))} | dict(list(coords.items())[2:])
+        coords = {"region": region_names(data)} | dict(list(coords.items())[2:])
     if data.groups is not None:
         coords = {"group": labels.column(data.groups)} | coords
     values = {name: (list(coords), column) for name, column in _columns(fit, level).items()}
@@ -109,6 +121,26 @@ def parameter_rows(fit: Fit) -> dict[str, list[float]]:
     return rows
 
 
+def unit_of(fit: Fit, label: str) -> str:
+    """Of a row of the summary, if it is a length along one kind of axis."""
+    name, _, place = label.rstrip("]").partition("[")
+    owner, _, kind = name.rpartition("_")
+    blocks, frame = [b for b in fit.blocks if b.name == (owner or "gp")], fit.data.frame
+    if kind != "lengthscale" or not blocks or isinstance(blocks[0], Curve):
+        return ""
+    rings = [
+        a
+        for a, ring in enumerate(getattr(blocks[-1].basis, "rings", ()))
+        if isinstance(ring, Padded)
+    ]
+    units = {frame.axes[a].unit for a in (rings[int(place) :][:1] if place else rings)}
+    return plural_unit(units.pop()) if len(units) == 1 else ""
+
+
+def plural_unit(unit: str) -> str:
+    return unit + "s" * (unit in MICROSECONDS)
+
+
 def summary(fit: Fit) -> Any:
     import pandas as pd
 
@@ -124,5 +156,8 @@ def describe(fit: Fit, verdict: str) -> str:
     lines.append(f"The rate is {'a' if fit.data.relative else 'in'} {fit.unit}.")
     lines += textwrap.wrap(fit.found, 96)
     for label, (_, _, low, median, high) in rows.items():
-        lines.append(f"  {label:{width}}  {median:9.4g}  (95% interval {low:.4g} to {high:.4g})")
+        unit = f" {unit}" if (unit := unit_of(fit, label)) else ""
+        lines.append(
+            f"  {label:{width}}  {median:9.4g}  (95% interval {low:.4g} to {high:.4g}{unit})"
+        )
     return "\n".join([*lines, verdict])

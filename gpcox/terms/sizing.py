@@ -88,6 +88,10 @@ class Plan:
             return None
         if far != DECAYS:
             return self._season(term, values, axis)
+        if self._closes(axis):
+            return Padded(
+                float(centres[0]), step, self._response(axis, cells, step), cells, cells, 1, False
+            )
         stride = 1
         for wider in (2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256, 512, 1024) if coarse else ():
             if term.stride_error(values, axis, grid, wider, self.density) > _STRIDE_MARGIN:
@@ -103,6 +107,11 @@ class Plan:
         check_size(size / (1 if coarse or self.padding else 8), "The padded grid")
         response = self._response(axis, size, step * stride)
         return Padded(float(centres[0]), step * stride, response, size, cells, stride, stride > 1)
+
+    def _closes(self, axis: int) -> bool:
+        """Whether an axis goes all round the globe, so that its ends must meet."""
+        length = np.inf if axis or self.frame is None else self.frame.circumference
+        return bool(np.ptp(self.grid.edges[axis]) > length - self.grid.spacing[axis] / 2)
 
     def _season(self, term: Summand, values: Values, axis: int) -> Any:
         period, clock = term.kernel.far(axis), self.grid.centres(axis)
@@ -160,7 +169,7 @@ class Plan:
         for axis, ring in enumerate(getattr(basis, "rings", ())):
             if isinstance(ring, Cycle):
                 blurs.append(self._cycle_size(term, values, axis) / ring.size / 2)
-            if isinstance(ring, Padded):
+            if isinstance(ring, Padded) and not self._closes(axis):
                 wraps.append(term.wrap_error(values, axis, grid, np.array([ring.gap]))[:, 0])
                 if ring.stride > 1:
                     blurs.append(term.stride_error(values, axis, grid, ring.stride, self.density))

@@ -1,0 +1,1 @@
+"""From files and data frames, as people have them, to `Events` and `Counts`."""
