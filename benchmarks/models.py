@@ -163,8 +163,8 @@ def source_over_background(rng):
 
 
 def log_normal_map(rng):
-    x = rng.random((800, 2))
-    y = rng.lognormal(np.sin(7 * x[:, 0]) * np.cos(5 * x[:, 1]), 0.15)
+    x = rng.random((400, 2))
+    y = rng.lognormal(np.sin(7 * x[:, 0]) * np.cos(5 * x[:, 1]), 0.25)
     gp = gpcox.SpectralGP(kernels.Matern52(dist.HalfNormal(1), dist.LogNormal(-1.2, 0.25)), x)
 
     def model():
@@ -204,7 +204,7 @@ def nuts(name, count=1000, **options):
 
 
 def exact(name):
-    found, least = nuts(name, 6000, target_accept_prob=0.9)
+    found, least = nuts(name, 3000 if name == "log_normal_map" else 6000, target_accept_prob=0.9)
     keys = ("mean", "sd", "q025", "q975")
     figures = {
         k: [v.mean(0), v.std(0), *np.quantile(v, [0.025, 0.975], 0)] for k, v in found.items()

@@ -39,6 +39,7 @@ _EVENT_BINS = 4  # per event, in which their clumping is sought
 # Log-normal priors: the median, and the sd in logs. Lengths are in windows.
 _TREND = ((0.5, 1.0), (0.6, 0.5))  # scale and length: it outlasts a forecast, and may bend
 _SHORT = ((0.3, 1.3), (1 / 30, 1.0))
+_BENEATH = ((0.3, 0.8), _TREND[1])  # a trend under triggering, which explains much of the change
 _REGIONAL = (-1.4, 1.2)  # logit-normal, from a region's width to half the map's
 # A rough term can pass for noise, and leave the dispersion free to wander towards 0. So where the
 # bins' scatter is well measured, the dispersion's prior is this share of it.
@@ -102,7 +103,7 @@ def choose(data: Any, options: Options) -> tuple[Options, str]:
         ("noise in each bin" + " with outliers" * bool(found.wild.any()), noisy),
     ]
     changes |= {
-        "kernel": _kernel(counts, rich, short, "region" in added),
+        "kernel": _kernel(counts, rich, short, "region" in added, not triggering),
         "covariates": terms | added,
     }
     text = _sentence([phrase for phrase, present in words if present])
@@ -134,7 +135,7 @@ def _kernel(counts: Counts, rich: bool, short: bool, regional: bool, changing: b
         own = dist.LogNormal(scale, scale_sd), dist.LogNormal(length, length_sd)
         return family(*own, dims=(time,), name=name)
 
-    kernel = term(Matern32, _TREND, "")
+    kernel = term(Matern32, _TREND if changing else _BENEATH, "")
     if short:
         kernel += term(Matern12, _SHORT, "short")
     if ndim > 1:

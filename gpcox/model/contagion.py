@@ -19,7 +19,7 @@ from gpcox.triggering.response import Triggering
 
 _FEWEST, _MOST = 40, 3000  # events of the busiest group that are tested, from its middle
 _PER_PIECE = 10  # events in the shortest pieces
-_COST, _CLEAR = 4.0, 4.0  # nats: for the triggering's parameters, and by which it must then lead
+_CLEAR = 5.0  # nats by which triggering must lead, of which about four pay for its parameters
 _PHASES, _STEPS = 24, 60  # of a season, and of EM
 
 
@@ -63,5 +63,5 @@ def is_clear(events: Events, periods: Sequence[float]) -> bool:
         hats = sparse.csr_array((np.r_[1 - share, share] * np.tile(pace, 2), places), (len(times), len(knots)))
         areas = np.convolve(np.diff(knots), [0.5, 0.5])
         plain.append(_fitted(hats, areas) - len(knots))
-        excited.append(_fitted(sparse.hstack([hats, triggered]), np.r_[areas, reach]) - len(knots) - _COST)
+        excited.append(_fitted(sparse.hstack([hats, triggered]), np.r_[areas, reach]) - len(knots))
     return max(excited) > max(plain) + _CLEAR

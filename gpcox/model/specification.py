@@ -41,6 +41,7 @@ RESERVED = ("intercept", "latent", "counts", "expected", "chain", "draw", "bin",
 # Groups can each absorb a shared rate, whose scale would then drift towards 0 for ever.
 _SHARED_SCALE = (-1.0, 0.6)  # so it gets a log-normal prior
 _BESIDE_STEP = 0.2  # its mean beside a step to be found, which should take the largest change
+_BACKGROUND = (-2.0, 3.0)  # the mean and sd of its log share, which may be tiny but not over 1
 _DRIFT = (3, 0.5)  # a season keeps its shape for at least this many periods, with this sd in logs
 
 
@@ -102,7 +103,7 @@ def specify(data: Any, options: Options) -> Specification:
     fields = _fields(
         options, context, any(isinstance(t, Step) and t.unknown for t in terms.values())
     )
-    blocks = _levels(tallies, options.intercept)
+    blocks = _levels(tallies, options.intercept, bool(options.triggering))
     for name, term in terms.items():
         blocks += term.blocks(name, context)
     by_bin = any(isinstance(c, covariates.PerBin) for b in blocks for c in b.covariates.values())
@@ -182,13 +183,13 @@ def domain(frame: Frame, bounds: Sequence[tuple[float, float]]) -> Domain:
     )
 
 
-def _levels(binned: Mapping[str, Counts], intercept: Any) -> list[Block]:
+def _levels(binned: Mapping[str, Counts], intercept: Any, excited: bool) -> list[Block]:
     """The intercept, and each further data set's level beside the first's."""
     own, *others = (
         math.log((data.rough_counts.sum() + 0.5) / data.effort[data.informative].sum())
         for data in binned.values()
     )
-    automatic = dist.Normal(own, slope.LEVEL_SD)
+    automatic = dist.Normal(own + _BACKGROUND[0], _BACKGROUND[1]) if excited else dist.Normal(own, slope.LEVEL_SD)
     blocks: list[Block] = [slope.level("intercept", automatic if intercept is None else intercept)]
     for name, level in zip(list(binned)[1:], others):
         blocks.append(slope.level(f"{name}_level", dist.Normal(level - own, slope.LEVEL_SD), name))

@@ -21,6 +21,7 @@ from gpcox.posterior.tables import places
 from gpcox.triggering.simulation import Simulator, continued
 
 MOST_EVENTS = 1e8
+_WILD = 5  # times the median forecast
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -73,14 +74,19 @@ def _cascades(fit: Fit, bins: Counts, expected: np.ndarray, rng: Any) -> tuple[A
     simulate, boxes, counts = Simulator(fit.cascade, bins.window), Grid(bins.cuts), np.empty(expected.shape, int)
     low, high = boxes.boxes(np.arange(bins.volume.size))
     whole = (high - low).prod(axis=1) / np.where(bins.volume > 0, bins.volume, np.inf).ravel()
-    for draw, mean in enumerate(expected):
-        drawn = rng.poisson(mean.reshape(bins.rows, -1) * whole).ravel()
+    totals = expected.reshape(fit.draws, -1).sum(axis=1)
+    if np.median(totals) > MOST_EVENTS / fit.draws:
+        raise ValueError(f"{np.median(totals):.3g} events a draw are too many. Forecast less far.")
+    # A wild draw of the background is simulated in part, and scaled up.
+    for draw, (mean, part) in enumerate(zip(expected, np.maximum(1, totals / (_WILD * np.median(totals) + 1e3)))):
+        drawn = rng.poisson(mean.reshape(bins.rows, -1) * whole / part).ravel()
         member, box = np.divmod(np.repeat(np.arange(drawn.size), drawn), len(whole))
         inside = bins.window.contains(x := rng.uniform(low[box], high[box]))
         new = simulate(draw, x[inside], member[inside], rng)
         index = new.member * len(whole) + bins.locate(new.x)
-        counts[draw].flat = np.bincount(index, minlength=mean.size)
-        mean += counts[draw] - np.bincount((member * len(whole) + box)[inside], minlength=mean.size).reshape(mean.shape)
+        every, own = (np.bincount(i, minlength=mean.size).reshape(mean.shape) for i in (index, (member * len(whole) + box)[inside]))
+        counts[draw] = np.minimum(every * part, 1e18)
+        mean += (every - own) * part
     return expected, counts
 
 

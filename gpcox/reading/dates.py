@@ -114,7 +114,7 @@ def weeks(column: pd.Series, request: Request) -> pd.DatetimeIndex:
 
     def first(year: np.ndarray) -> pd.DatetimeIndex:
         fourth = pd.DatetimeIndex(pd.to_datetime({"year": year, "month": 1, "day": 4}))
-        return fourth - pd.to_timedelta((fourth.dayofweek + cdc) % 7, "D")
+        return fourth - pd.to_timedelta((fourth.day_of_week + cdc) % 7, "D")
 
     dates, other = first(year) + pd.to_timedelta(7 * (week - 1), "D"), "iso" if cdc else "cdc"
     if (bad := (dates >= first(year + 1)) | (week == 0)).any():

@@ -38,6 +38,9 @@ class Excited(Likelihood):
         """The energy's derivative in each parameter, as an equal part for every bin."""
         own, slopes, weights = self.response, [], self.response.weights()
         for key in own.PARAMETERS:
+            if not np.ndim(getattr(own, key)):  # fixed, or unused
+                slopes.append(0 * like)
+                continue
             step = _DIFFERENCE * (abs(value := getattr(own, key)) + 1e-3 * ("mark" in key))
             change = own.replace(**{key: value + step}).weights() - weights
             slopes.append((change * by_weights).sum(-1, keepdims=True) / step * like)

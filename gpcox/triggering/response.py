@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 import numpyro.distributions as dist
+from numpyro.distributions.transforms import AffineTransform, SigmoidTransform
 
 from gpcox.backend.arrays import Array, Module, namespace, static
 from gpcox.data.counts import Counts
@@ -26,6 +27,7 @@ FEWEST = 10  # events, from which the scales are set
 _STEP, _FINE_STEP = 1.25, 0.3  # between scales in logs; the second is for one exponential decay
 _BLUR = 0.6  # of that step: the sd over which its rate is spread, to be smooth in the parameter
 _SLOWEST, _FASTEST = 0.02, (30.0, 1e4)  # rates: over the window's length, and over the mean gap
+_SHARE_SD = 2.5
 _KNOTS, _TILT = 7, 0.8  # marks at which productivity is exact; between them it is for this slope
 
 
@@ -74,7 +76,7 @@ class Triggering:
             gap, lags = span / count * len(data.groups or [0]), np.diff(np.sort(events.x[:, time]))
             usual = dist.LogNormal(math.log(gap * (0.1 if power else 0.5)), 2.0)
             fastest = np.clip(3 * gap / (np.quantile(lags, 0.01) + 1e-300), *_FASTEST) / gap
-        priors = {"branching": dist.Uniform(0.0, 1.0), "decay_scale": usual}
+        priors = {"branching": _share(), "decay_scale": usual}
         priors |= {"decay_power": dist.LogNormal(math.log(1.3), 0.3)} if power else {}
         log_rates = np.arange(math.log(_SLOWEST / span), math.log(fastest), _STEP if power else _FINE_STEP)
         log_variances, knots, mean, sd = np.zeros(1), np.zeros(1), 0.0, 1.0
@@ -105,6 +107,12 @@ class Triggering:
             values[key] = parameters.add(key, value, low, 1.0 if key == "branching" else math.inf)
         forms = (power, self.spread == FORMS[0])
         return Response(*values.values(), log_rates, log_variances, knots, mean, _TILT / sd, None, forms)  # type: ignore[call-arg]
+
+
+def _share() -> Any:
+    """Logit-normal, and wide: either kind of event may be a hundredth of all."""
+    steps = [SigmoidTransform(), AffineTransform(0.0, 1.0, dist.constraints.unit_interval)]
+    return dist.TransformedDistribution(dist.Normal(0.0, _SHARE_SD), steps)
 
 
 def _normalised(logs: Array) -> Array:
