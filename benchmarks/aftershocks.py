@@ -31,7 +31,11 @@ def hawkes(rng, events, branching, lag=0.2, wave=0.5):
         t = found[-1].repeat(rng.poisson(branching, len(found[-1])))
         t += rng.exponential(lag, len(t))
         found.append(t[t < events])
-    return Events(np.concatenate(found), (0, events)), background, 1 - len(found[0]) / sum(map(len, found))
+    return (
+        Events(np.concatenate(found), (0, events)),
+        background,
+        1 - len(found[0]) / sum(map(len, found)),
+    )
 
 
 def told(fit, start):
@@ -40,7 +44,10 @@ def told(fit, start):
 
 
 def miyagi(data):
-    table, start = pd.read_csv(data / "miyagi_aftershocks.csv").query("magnitude >= 2.5"), time.perf_counter()
+    table, start = (
+        pd.read_csv(data / "miyagi_aftershocks.csv").query("magnitude >= 2.5"),
+        time.perf_counter(),
+    )
     events = Events(table["days"], (0.01, 3), marks=table["magnitude"], crop=True)
     for triggering in (None, Triggering()):
         fit = CoxProcess(events, triggering=triggering).fit()
@@ -57,7 +64,9 @@ def san_jacinto(data):
     start, path = time.perf_counter(), data / "san_jacinto_earthquakes.csv.gz"
     options = {"time": "time", "x": "longitude", "y": "latitude", "marks": "magnitude"}
     options |= {"region": ((-117.003, -115.997), (32.997, 34.003)), "crop": True, "unit": "day"}
-    past, later = (gpcox.read(path, window=w, **options) for w in (("2009", "2016"), ("2016", "2018")))
+    past, later = (
+        gpcox.read(path, window=w, **options) for w in (("2009", "2016"), ("2016", "2018"))
+    )
     fit = CoxProcess(past, triggering=Triggering()).fit()
     print(f"Log likelihood of each of {len(later)} later events: {fit.score(later):.3f}")
     told(fit, start)
@@ -74,17 +83,32 @@ def coverage(data, runs=20):
         for seed in range(runs):
             events, background, share = hawkes(np.random.default_rng(seed), 600, branching)
             fit = CoxProcess(events, triggering=Triggering("exponential")).fit(draws=300)
-            x, (low, high) = np.linspace(0, 600, 30), np.quantile(fit.parameters["branching"], [0.05, 0.95])
+            x, (low, high) = (
+                np.linspace(0, 600, 30),
+                np.quantile(fit.parameters["branching"], [0.05, 0.95]),
+            )
             lower, upper = fit.background.curve(x).interval(0.9)
-            held.append([low < share < high, np.mean((lower < background(x)) & (background(x) < upper)), high])
-        print(f"Branching {branching}: its 90% interval holds, the background's, its upper end:", np.mean(held, 0).round(2))
+            held.append(
+                [
+                    low < share < high,
+                    np.mean((lower < background(x)) & (background(x) < upper)),
+                    high,
+                ]
+            )
+        print(
+            f"Branching {branching}: its 90% interval holds, the background's, its upper end:",
+            np.mean(held, 0).round(2),
+        )
 
 
 def chosen(data, runs=100):
     """How often the automatic model adds triggering: to Cox processes, and to cascades."""
     rng, added = np.random.default_rng(0), {"Cox processes": [], "cascades": []}
     for seed in range(runs):
-        size, family = int(10 ** rng.uniform(2, 3.7)), [gpcox.kernels.Matern12, gpcox.kernels.Matern32][seed % 2]
+        size, family = (
+            int(10 ** rng.uniform(2, 3.7)),
+            [gpcox.kernels.Matern12, gpcox.kernels.Matern32][seed % 2],
+        )
         kernel = family(rng.uniform(0.1, 1.5), 10 ** rng.uniform(-2, -0.5))
         world = CoxProcess(Events([], (0, 1)), kernel, intercept=np.log(size))
         cascade = hawkes(rng, size, rng.uniform(0.3, 0.8), 10 ** rng.uniform(-2, 0))[0]

@@ -14,6 +14,7 @@ import numpyro.distributions as dist
 import pandas as pd
 import references
 import shapely
+from aftershocks import hawkes
 
 import gpcox
 from gpcox import Counts, CoxProcess, Events
@@ -177,6 +178,26 @@ def space_and_time(rng):
     return CoxProcess(Counts(rng.poisson(np.exp(level)), edges), grain=1)
 
 
+def triggered_events(rng):
+    events = hawkes(rng, 300, 0.5)[0]
+    return CoxProcess(
+        events, kernel(80.0), triggering=gpcox.Triggering("exponential"), bins=48, grain=1
+    )
+
+
+def triggered_marks(rng):
+    events = hawkes(rng, 300, 0.0)[0]  # with none to find
+    events = Events(events.x, (0, 300), marks=rng.exponential(0.4, len(events)))
+    return CoxProcess(events, kernel(80.0), triggering=gpcox.Triggering(), bins=48, grain=1)
+
+
+def triggered_counts(rng):
+    counts = [0]
+    for mean in 4 * WAVE:
+        counts.append(rng.poisson(mean + 0.6 * counts[-1]))
+    return series(counts[1:], triggering=gpcox.Triggering("exponential"))
+
+
 PIECES = {
     f.__name__: f
     for f in (
@@ -184,6 +205,7 @@ PIECES = {
         *(region_effect, effort, transects, known_background, measured_background, known_delay),
         *(fitted_delay, presence, zero_inflated, censored, two_data_sets, holidays),
         *(season_with_noise, season_with_outliers, many_groups, regions, space_and_time),
+        *(triggered_events, triggered_marks, triggered_counts),
     )
 }
 

@@ -86,7 +86,8 @@ def read(flags: SimpleNamespace) -> Any:
 
 
 def _terms(flags: SimpleNamespace, data: Any, rasters: dict[str, Any]) -> dict[str, Any]:
-    values, terms = (getattr(data, "covariates", None) or {}) | rasters, {}
+    values = (getattr(data, "covariates", None) or {}) | rasters
+    terms: dict[str, Any] = {}
     kinds: Any = [
         (flags.covariate, lambda x: x),
         (flags.factor, gpcox.Factor),

@@ -38,7 +38,9 @@ class Asked(NamedTuple):
 def _pictures(model: Any, asked: Asked) -> dict[str, figures.Picture]:
     spec = model._specification
     components = list(dict.fromkeys(block.name for block in spec.blocks))
-    return figures.pictures(spec.data, dict(spec.terms), components, asked.horizon, spec.sources[0].cascade is not None)
+    return figures.pictures(
+        spec.data, dict(spec.terms), components, asked.horizon, spec.sources[0].cascade is not None
+    )
 
 
 def _maps(model: Any) -> list[str]:
@@ -91,8 +93,9 @@ def _findings(fit: Posterior, asked: Asked, future: Any, tested: Any) -> list[st
         ours, naive = (row for _, row in tested.summary().iterrows())
         lines.append(
             f"In {tested['origin'].nunique()} past forecasts, a bin was missed by "
-            f"{significant(ours.iloc[0])} events on average, where repeating the last season or bin "
-            f"missed by {significant(naive.iloc[0])}. The 90% intervals held {ours['coverage']:.0%}."
+            f"{significant(ours.iloc[0])} events on average, where repeating the last season or "
+            f"bin missed by {significant(naive.iloc[0])}. The 90% intervals held "
+            f"{ours['coverage']:.0%}."
         )
     lines += findings.triggering(fit) + findings.regions(fit) + findings.course(fit)
     series = fit.data.observed.reshape(fit.data.rows, -1).any(axis=0)

@@ -412,7 +412,8 @@ class Counts:
 
     def __repr__(self) -> str:
         bins = " x ".join(map(str, self.shape))
-        return f"<Counts: {labels.plural(np.nansum(self.counts), 'event')} in {bins} bins, {extent(self)}>"
+        total = labels.plural(np.nansum(self.counts), "event")
+        return f"<Counts: {total} in {bins} bins, {extent(self)}>"
 
     def __str__(self) -> str:
         return "\n".join([repr(self), *self.notes])

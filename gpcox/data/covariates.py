@@ -55,7 +55,7 @@ class PerBin:
         return self.values[:, np.ravel_multi_index(np.ix_(*index), own.bin_shape).ravel()]
 
     def extended(self, name: str, bins: Any, values: Any) -> np.ndarray:
-        """As an array for `bins` that go on for longer, where the last periods take new `values`."""
+        """As an array for `bins` that go on for longer, whose last periods take new `values`."""
         if values is None or not isinstance(bins, Counts):
             raise ValueError(
                 f"The covariate {name!r} has a value per bin. Give the new rows' values too, as "

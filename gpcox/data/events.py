@@ -35,7 +35,7 @@ class Events:
     with a polygon standing for the first two axes. By default it is the span of the points. An
     event outside it is an error, unless `crop` is set: `left_out` then counts them.
     `groups` labels each event. `trials` is the number of repeats, or each event's trial label.
-    `lonlat` declares the first two coordinates to be degrees, to be projected to km, and `crs` names
+    `lonlat` says that the first two coordinates are degrees, to be projected to km, and `crs` names
     their system. GeoPandas points and windows bring their own. `marks` are sizes, for `Triggering`.
     `exposure` is a raster or a function that multiplies the rate: effort, or population per unit
     of area. `unit` is the unit in which rates are reported.
@@ -205,7 +205,9 @@ class Events:
         early, pairs = copy.copy(self), self.window.intervals[-1]
         kept, pairs = self.x[:, -1] < end, np.minimum(pairs[pairs[:, 0] < end], end)
         early.window = Window((*self.window.intervals[:-1], pairs), self.window.polygon)
-        early._store(self.x[kept], self.member[kept], None if self.marks is None else self.marks[kept])
+        early._store(
+            self.x[kept], self.member[kept], None if self.marks is None else self.marks[kept]
+        )
         if self.unwatched:
             kept = self.unwatched[0][:, -1] < end
             early.unwatched = tuple(None if own is None else own[kept] for own in self.unwatched)

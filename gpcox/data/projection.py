@@ -50,7 +50,7 @@ def choose(xy: np.ndarray, gridded: bool = False) -> tuple[tuple[float, float], 
 def _map(centre: tuple[float, ...], cylinder: bool) -> Any:
     import pyproj
 
-    own = (
+    own: dict = (
         {"proj": "cea", "lat_ts": centre[1], "over": True}
         if cylinder
         else {"proj": "laea", "lat_0": centre[1]}

@@ -114,7 +114,7 @@ class Raster(Surface):
         return cls(values, tuple(axes), tuple(edges), np.array(reach), degrees, levels, crs)
 
     def rimmed(self) -> Raster:
-        """A map that was clipped to the window lacks pixels on its border. They take the nearest."""
+        """A map clipped to the window lacks pixels on its border. They take the nearest."""
         from scipy import ndimage
 
         missing = np.isnan(self.values)

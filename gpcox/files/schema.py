@@ -46,7 +46,10 @@ _RING = "first spacing nodes=size"
 _TREND = "copies axis axes=ndim origin distance"
 KINDS: dict[str, tuple[type, str]] = {
     # The data.
-    "data_set": (source.Source, "name prefix bins=data events pointwise likelihood observers cascade"),
+    "data_set": (
+        source.Source,
+        "name prefix bins=data events pointwise likelihood observers cascade",
+    ),
     "axis": (axes.Axis, "name unit origin zone"),
     "frame": (axes.Frame, "axes projection_centre=centre cylinder west crs"),
     "window": (windows.Window, "intervals polygon"),
@@ -117,10 +120,8 @@ def make(kind: str, **values: Any) -> Any:
     for key, attribute in keys(kind).items():
         if key in values:
             instance.__dict__[attribute] = values[key]
-    for blank in {"priors", "response"} & {
-        f.name for f in getattr(instance, "__dataclass_fields__", {}).values()
-    }:
-        instance.__dict__[blank] = None  # only a fit under way needs these
+    for blank in {"priors", "response"} & getattr(instance, "__dataclass_fields__", {}).keys():
+        instance.__dict__.setdefault(blank, None)  # only a fit under way needs these
     return instance
 
 

@@ -160,11 +160,11 @@ def _tempered(density: Density, state: State) -> Array:
     return z
 
 
-def _coordinates(density: Density, state: State) -> tuple[Scaled, Whitening]:
+def _coordinates(density: Density, state: State) -> tuple[Any, Whitening]:
     t, size, covariance = state.t, len(state.mean), state.marginal.covariance
     at, ones = functools.partial(density.amplitudes, t), np.ones(size)
     table = Table.spanning(at, t, covariance, ones, state.block.gain, _informed(state))
-    watched = tuple(density.named[: settings.MOST_PARAMETERS])
+    watched = tuple(map(int, density.named[: settings.MOST_PARAMETERS]))
     traits = Traits(size, size, size, False, False, watched, (), 1, (), (), compilable=False)
     whitening = Whitening.around(t, ones, state.mean, state.block, state.marginal, 0.0)
     return Scaled(table, density, traits), whitening

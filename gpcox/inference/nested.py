@@ -133,7 +133,9 @@ class _Pulls(NamedTuple):
         own = list(problem.traits.mean_parameters)
         bends = np.zeros((len(own), len(own)))
         if own:
-            score, gradient = problem.gradients(np.tile(eta, (1 + len(own), 1)), np.vstack([t, steps[own]]))
+            score, gradient = problem.gradients(
+                np.tile(eta, (1 + len(own), 1)), np.vstack([t, steps[own]])
+            )
             data[own] = (score[1:] - score[0]) / DIFFERENCE / np.sqrt(centre.weights + 1e-300) / 2
             bends = (gradient[1:] - gradient[0])[:, own] / DIFFERENCE
         return cls(slopes, slopes * centre.mean, noise_slopes, data, bends)

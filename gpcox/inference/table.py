@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.linalg
@@ -21,7 +21,8 @@ from gpcox.inference.gaussian import Gaussian, amplitude
 
 def _stretches(patterns: np.ndarray) -> tuple[tuple[Array, Array], ...]:
     """A parameter acts on one term's latents, so in a large model most of the patterns are 0."""
-    acting, cuts = abs(patterns) > 1e-9, [0, patterns.shape[1]]
+    acting: Array = abs(patterns) > 1e-9
+    cuts = [0, patterns.shape[1]]
     if patterns.shape[1] >= settings.LARGE:
         cuts += [*acting.argmax(axis=1), *(cuts[1] - acting[:, ::-1].argmax(axis=1))]
     spans = itertools.starmap(slice, itertools.pairwise(sorted(set(cuts))))
@@ -88,7 +89,8 @@ class Table(NamedTuple):
 
     def pull(self, t: Array, gradient: Array) -> Array:
         """From a gradient in the log amplitudes to one in `t`."""
-        by_pattern, first = 0, 0
+        by_pattern: Array = 0
+        first = 0
         for acting, own in self.patterns:
             by_pattern += gradient[..., first : first + own.shape[1]] @ own.T @ acting
             first += own.shape[1]

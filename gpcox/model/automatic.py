@@ -66,8 +66,15 @@ def choose(data: Any, options: Options) -> tuple[Options, str]:
     series, width = _series(first, counts, time)
     lengths = [] if time is None else [counts.frame.axes[time].length(p) / width for p in periods]
     found, triggering = _screen(series, lengths), options.triggering
-    left = triggering is None and options.likelihood is options.dispersion is options.observation is None
-    if left and isinstance(first, Events) and contagion.is_clear(first, [n * width for n in lengths]):
+    left = (
+        triggering is None
+        and options.likelihood is options.dispersion is options.observation is None
+    )
+    if (
+        left
+        and isinstance(first, Events)
+        and contagion.is_clear(first, [n * width for n in lengths])
+    ):
         triggering = Triggering()
     if triggering:  # which takes the place of what is short-lived
         found = Findings(excess=found.excess) if isinstance(first, Counts) else Findings()
@@ -106,19 +113,24 @@ def choose(data: Any, options: Options) -> tuple[Options, str]:
         "kernel": _kernel(counts, rich, short, "region" in added, not triggering),
         "covariates": terms | added,
     }
-    text = _sentence([phrase for phrase, present in words if present])
+    phrases = [phrase for phrase, present in words if present]
+    text = _sentence(phrases, plain=not rich and not terms)
     text += "".join(f" A season of {period} needs finer bins= to be fitted." for period in hidden)
     return dataclasses.replace(options, **changes), text
 
 
-def _sentence(parts: list[str]) -> str:
+def _sentence(parts: list[str], plain: bool) -> str:
+    if not parts and not plain:
+        return "The automatic model found no further clear pattern."
     if not parts:
         return "The automatic model found no clear pattern, and is one smooth curve."
     listed = ", ".join(parts[:-1]) + " and " * (len(parts) > 1) + parts[-1]
     return f"The automatic model found {listed}."
 
 
-def _kernel(counts: Counts, rich: bool, short: bool, regional: bool, changing: bool) -> Kernel | bool:
+def _kernel(
+    counts: Counts, rich: bool, short: bool, regional: bool, changing: bool
+) -> Kernel | bool:
     time, ndim = counts.frame.time, len(counts.cuts)
     if ndim == 1 and not rich:
         return True
@@ -256,7 +268,9 @@ def _noise(
         screened = not number and isinstance(data, Counts)
         wild = np.count_nonzero(found.wild) * screened
         excited = not number and options.triggering and isinstance(data, Events)
-        noisy = given is None and not excited and (dispersion is not None or wild or _scattered(data))
+        noisy = (
+            given is None and not excited and (dispersion is not None or wild or _scattered(data))
+        )
         prior = None
         if screened and found.excess and len(data.shape) == 1 and not options.covariates:
             prior = dist.LogNormal(math.log(_NOISE[0] * found.excess), _NOISE[1])

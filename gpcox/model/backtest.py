@@ -14,7 +14,7 @@ from gpcox.posterior.tables import places
 
 
 class Backtest(pd.DataFrame):
-    """A row per forecast bin. It prints with its summary, and what is made of it is plain pandas."""
+    """A row per forecast bin. It prints with its summary. What is made of it is plain pandas."""
 
     def summary(self) -> pd.DataFrame:
         """For both forecasts: the mean error, and their intervals' coverage, width and score.
@@ -83,8 +83,8 @@ def backtest(
         # The longest season that is a whole number of bins repeats the shorter ones too.
         lags = sorted(p / width for p in trend.seasons(fit).values() if p / width <= origin)
         season = round(([lag for lag in lags if abs(lag - round(lag)) < 0.01] or lags or [1])[-1])
-        naive = _naive(by_period.reshape(len(by_period), -1), origin, max(season, 1), level)
-        naive = [np.moveaxis(a.reshape(-1, *by_period.shape[1:]), 0, place).ravel() for a in naive]
+        rows = _naive(by_period.reshape(len(by_period), -1), origin, max(season, 1), level)
+        naive = [np.moveaxis(a.reshape(-1, *by_period.shape[1:]), 0, place).ravel() for a in rows]
         table = where[hidden.ravel()].assign(
             origin=axis.decode([cuts[origin]])[0],
             observed=data.counts[hidden],

@@ -74,7 +74,7 @@ def first(spec: Specification) -> Cells:
     ]
     if any(source.pointwise for source in spec.sources):  # counts see a Season bin by bin
         timely = np.arange(ndim) == spec.data.frame.time
-        widest += [np.where(timely, p / _PHASES[ndim > 1], math.inf) for p in spec.periods]
+        widest += [[*np.where(timely, p / _PHASES[ndim > 1], math.inf)] for p in spec.periods]
     for widths in widest:
         while (finer := cells.halved(widths < np.array(cells.grid.spacing))) is not cells:
             cells = finer

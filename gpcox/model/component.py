@@ -48,7 +48,7 @@ class SpectralGP:
         kernel: its covariance.
         points: numbers or dates (n,), an array (n, d), a table, or a tuple with the axes of a
             grid. Given `Events` or `Counts`, the field lies on fine cells, at `gp.points`.
-        padding: added to each side. By default, enough for nine in ten of the prior's length scales.
+        padding: added to each side. By default, enough for most of the prior's length scales.
         unit: of plain numbers for lengths, if the points are dates.
     """
 
@@ -58,7 +58,9 @@ class SpectralGP:
     ) -> None:
         data = points.bin() if isinstance(points, Events) else points
         if isinstance(data, Counts):
-            self._frame, bounds, axes, x = data.frame, data.window.bounds, [], None
+            bounds: Any = data.window.bounds
+            axes: list[Any] = []
+            self._frame, x = data.frame, None
         else:
             bounds, axes, x = self._read(points, unit)
         self._parameters, ndim = Parameters(), len(bounds)
@@ -67,7 +69,7 @@ class SpectralGP:
         likely, self._terms = self._parameters.values(t), summands.split(kernel, bounds)
         self._exact = x is None and bool(axes)  # whether the points are the cells' centres
         if self._exact:
-            grid = Grid(tuple(np.linspace(*b, len(a) + 1) for a, b in zip(axes, bounds)))
+            grid = Grid(tuple(np.linspace(b[0], b[1], len(a) + 1) for a, b in zip(axes, bounds)))
         else:
             grid = self._grid(bounds, t, data if x is None else None)
         self._refuse_white_noise(grid, t)
@@ -115,7 +117,7 @@ class SpectralGP:
 
     def _grid(self, bounds: Any, t: np.ndarray, data: Counts | None) -> Grid:
         kind, spans = min(len(bounds), 3) - 1, np.diff(bounds).ravel()
-        rough = Grid(tuple(np.linspace(*b, _MOST_CELLS[kind] + 1) for b in bounds))
+        rough = Grid(tuple(np.linspace(b[0], b[1], _MOST_CELLS[kind] + 1) for b in bounds))
         wanted = spans / self._spread(rough, t, _SHORT) * _RESOLUTION[kind]
         edges = []
         for axis, count in enumerate(np.clip(np.ceil(wanted), 16, _MOST_CELLS[kind]).astype(int)):
@@ -131,7 +133,8 @@ class SpectralGP:
             axis = self._frame.axes[widths.argmin()]
             raise ValueError(
                 f"The kernel's correlation along {axis.name!r} halves within {widths.min():.2g} of "
-                f"the grid's step of {grid.spacing[widths.argmin()]:.3g} {axis.unit or 'unit'}s, so "
+                f"the grid's step of {grid.spacing[widths.argmin()]:.3g} {axis.unit or 'unit'}s, "
+                "so "
                 "the grid cannot hold it. Check the length scale's unit, or use a shorter range."
             )
 
@@ -231,7 +234,7 @@ class SpectralGP:
             grid.window.overlap(cuts, grid.edges).tocoo(),
             tuple(len(c) - 1 for c in cuts),
         )
-        return Sparse.of(*pieces.coords, pieces.data, shape, rate.shape[-1]).apply(rate)
+        return Sparse.of(pieces.row, pieces.col, pieces.data, shape, rate.shape[-1]).apply(rate)
 
     def observe(self, name: str, log_rate: Array) -> Array:
         """The Cox process likelihood of the data, for a `log_rate` at `gp.points`.

@@ -25,7 +25,10 @@ _PHASES, _STEPS = 24, 60  # of a season, and of EM
 
 def _fitted(rates: sparse.csr_array, totals: np.ndarray) -> float:
     """The highest log likelihood of a sum of rates (events, parts) with these integrals."""
-    rates, weights = rates.multiply(1 / totals).tocsr(), np.full(len(totals), rates.shape[0] / len(totals))
+    rates, weights = (
+        rates.multiply(1 / totals).tocsr(),
+        np.full(len(totals), rates.shape[0] / len(totals)),
+    )
     for _ in range(_STEPS):
         weights = weights * ((1 / (rates @ weights + 1e-300)) @ rates)
     return float(np.log(rates @ weights + 1e-300).sum())
@@ -49,7 +52,9 @@ def is_clear(events: Events, periods: Sequence[float]) -> bool:
     for period in periods:
         phase = (axis.clock(x) / period % 1 * _PHASES).astype(int) % _PHASES
         watched = np.bincount(phase[: len(middles)], lengths * pace[: len(middles)], _PHASES)
-        pace *= ((np.bincount(phase[len(middles) :], None, _PHASES) + 0.5) / (watched + 1e-300))[phase]
+        pace *= ((np.bincount(phase[len(middles) :], None, _PHASES) + 0.5) / (watched + 1e-300))[
+            phase
+        ]
     clock = np.r_[0, np.cumsum(lengths * pace[: len(middles)])]
     ticks, pace = np.interp(times, fine, clock), pace[len(middles) :]
     window = Window((events.window.intervals[0].clip(start, end),))
@@ -58,9 +63,13 @@ def is_clear(events: Events, periods: Sequence[float]) -> bool:
     plain, excited = [], []
     for pieces in np.unique(np.geomspace(1, max(len(times) / _PER_PIECE, 1), 7).astype(int)):
         knots = np.unique(np.r_[0, np.quantile(ticks, np.arange(1, pieces) / pieces), clock[-1]])
-        left, share = np.divmod(np.interp(ticks, knots, np.arange(len(knots))).clip(0, len(knots) - 1 - 1e-9), 1)
+        left, share = np.divmod(
+            np.interp(ticks, knots, np.arange(len(knots))).clip(0, len(knots) - 1 - 1e-9), 1
+        )
         places = np.tile(np.arange(len(times)), 2), np.r_[left, left + 1].astype(int)
-        hats = sparse.csr_array((np.r_[1 - share, share] * np.tile(pace, 2), places), (len(times), len(knots)))
+        hats = sparse.csr_array(
+            (np.r_[1 - share, share] * np.tile(pace, 2), places), (len(times), len(knots))
+        )
         areas = np.convolve(np.diff(knots), [0.5, 0.5])
         plain.append(_fitted(hats, areas) - len(knots))
         excited.append(_fitted(sparse.hstack([hats, triggered]), np.r_[areas, reach]) - len(knots))

@@ -77,7 +77,9 @@ class Model(Module):
             groups=max(basis.copies for basis in bases),
             grouped=tuple(e for b, e in zip(bases, itertools.pairwise(ends)) if b.copies > 1),
             noise_parameters=tuple(slots(measurements)),
-            mean_parameters=tuple(slots([getattr(m.likelihood, "response", None) for m in measurements])),
+            mean_parameters=tuple(
+                slots([getattr(m.likelihood, "response", None) for m in measurements])
+            ),
         )
         return cls(bases, kernels, tuple(priors), predictors, measurements, outputs, traits)
 

@@ -88,7 +88,8 @@ class MGVI:
         **kwargs: Any,
     ) -> Result:
         """Update until the Gaussian settles, at most `num_steps` times. `args` are the model's."""
-        state, losses, converged = self.init(rng_key, *args, **kwargs), [], False
+        state, converged = self.init(rng_key, *args, **kwargs), False
+        losses: list[Any] = []
         with reporter("mgvi", progress_bar) as report:
             while len(losses) < num_steps and not converged:
                 state, loss = self.update(state)
@@ -112,7 +113,7 @@ class MGVI:
     def get_samples(
         self, rng_key: Array, state: State, num_samples: int, progress_bar: bool | None = None
     ) -> dict[str, np.ndarray]:
-        """Posterior draws of the latent and deterministic sites. It warns if they fail the verdict."""
+        """Posterior draws of the latent and deterministic sites. It warns if they are in doubt."""
         with reporter("mgvi", progress_bar) as report, cores.quiet():
             state = general.settled(self._density, state, self.newton_steps)[0]
             draws = general.sample(self._density, state, num_samples, _generator(rng_key), report)

@@ -135,7 +135,9 @@ def _excited(source: Source, triggering: Any, parameters: Parameters) -> Source:
     if source.observers or not plain:
         raise ValueError("Triggering takes no observation=, and for Events no other likelihood=.")
     data = source.data if source.events is None else source.events.spread()
-    return dataclasses.replace(source, cascade=Cascade.of(data, triggering.resolve(data, parameters)))
+    return dataclasses.replace(
+        source, cascade=Cascade.of(data, triggering.resolve(data, parameters))
+    )
 
 
 def inputs_of(data: Any) -> dict[str, Events | Counts]:
@@ -189,7 +191,11 @@ def _levels(binned: Mapping[str, Counts], intercept: Any, excited: bool) -> list
         math.log((data.rough_counts.sum() + 0.5) / data.effort[data.informative].sum())
         for data in binned.values()
     )
-    automatic = dist.Normal(own + _BACKGROUND[0], _BACKGROUND[1]) if excited else dist.Normal(own, slope.LEVEL_SD)
+    automatic = (
+        dist.Normal(own + _BACKGROUND[0], _BACKGROUND[1])
+        if excited
+        else dist.Normal(own, slope.LEVEL_SD)
+    )
     blocks: list[Block] = [slope.level("intercept", automatic if intercept is None else intercept)]
     for name, level in zip(list(binned)[1:], others):
         blocks.append(slope.level(f"{name}_level", dist.Normal(level - own, slope.LEVEL_SD), name))

@@ -71,7 +71,9 @@ class Likelihood(Module):
         def slope(i: int) -> Array:
             step = _DIFFERENCE * abs(leaves[i]) + 1e-10
             above, below = (
-                form.unflatten([*leaves[:i], leaves[i] + s, *leaves[i + 1 :]]).energy(counts, eta)
+                jax.tree.unflatten(form, [*leaves[:i], leaves[i] + s, *leaves[i + 1 :]]).energy(
+                    counts, eta
+                )
                 for s in (step, -step)
             )
             return (above - below) / (2 * step)

@@ -1,4 +1,4 @@
-"""Each bin's own effect: a gamma factor of mean 1 on its rate, which the likelihood integrates out."""
+"""Each bin's own effect: a gamma factor of mean 1 on its rate, which is integrated out."""
 
 from __future__ import annotations
 

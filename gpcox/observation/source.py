@@ -32,9 +32,13 @@ class Source:
         cascade = self.cascade
         if cascade is not None:
             own = bind(cascade.response, values)
-            own = own.replace(**{key: getattr(own, key) + np.zeros(count) for key in own.PARAMETERS})
+            own = own.replace(
+                **{key: getattr(own, key) + np.zeros(count) for key in own.PARAMETERS}
+            )
             cascade = dataclasses.replace(cascade, response=own)
-        likelihood = jax.tree.map(lambda value: value + np.zeros(count), bind(self.likelihood, values))
+        likelihood = jax.tree.map(
+            lambda value: value + np.zeros(count), bind(self.likelihood, values)
+        )
         return dataclasses.replace(self, likelihood=likelihood, cascade=cascade)
 
     def stages(self, blocks: Sequence[Any]) -> Stages | None:

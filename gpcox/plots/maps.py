@@ -74,7 +74,7 @@ def _framed(fit: Answers, ax: Any, image: Any, title: str) -> Any:
         ax.set(xlabel=label(frame.axes[0]), ylabel=label(frame.axes[1]))
         ax.set_aspect("equal" if frame.time not in (0, 1) else "auto")
     bar = ax.figure.colorbar(image, cax=ax.inset_axes((1.03, 0, 0.03, 1)), label=text(title))
-    if isinstance(image.norm, LogNorm) and image.norm.vmax < 300 * image.norm.vmin:
+    if isinstance(image.norm, LogNorm) and np.divide(*image.get_clim()) > 1 / 300:
         plain_ratios(bar.ax.yaxis)
     return ax
 

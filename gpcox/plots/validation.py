@@ -49,7 +49,7 @@ def rescaling(result: Checks, ax: Any = None) -> Any:
 
 
 def pairs(result: Checks, ax: Any = None) -> Any:
-    """Ripley's K of the events, over its mean in patterns simulated from the fit, and their range."""
+    """The events' K function over its mean in patterns simulated from the fit, and their range."""
     if result.pairs is None:
         raise ValueError("A K-function needs Events, with no exposure and no observer.")
     ax, (radii, observed, simulated, step) = canvas(ax), result.pairs

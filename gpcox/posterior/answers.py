@@ -33,7 +33,9 @@ class Answers(Fit):
         """`rate` at (n, d) model coordinates."""
         log_rates, shares = self.log_rates(x, covariates), self.shares
         more = (lambda _: 0) if self.cascade is None else added.at_points(self.cascade, x)
-        return self.collect(lambda c: self.pick(np.exp(log_rates(c)) + more(c), group, shares), len(x))
+        return self.collect(
+            lambda c: self.pick(np.exp(log_rates(c)) + more(c), group, shares), len(x)
+        )
 
     def rate(self, points: Any, group: Any = None, covariates: Covariates = None) -> np.ndarray:
         """Draws (draws, n) of the rate at any points, inside the window or not."""
@@ -119,7 +121,7 @@ class Answers(Fit):
         return Estimate(growth, "growth rate", f"per {unit or 'unit'}")
 
     def doubling_time(self, at: Any = None, over: Any = None, group: Any = None) -> Estimate:
-        """At the `growth_rate`, and negative for halving. It has a use only if that sign is clear."""
+        """At the `growth_rate`, and negative for halving. Use it only if that sign is clear."""
         growth = self.growth_rate(at, over, group)
         return Estimate(np.log(2) / growth.draws, "doubling time", f"{growth.unit[4:]}s")
 

@@ -114,7 +114,8 @@ def _check(fit: Fit) -> Checks:
             f"Events clump more finely than the fitted rate: within {clumping[0]:.2g} "
             f"{unit or 'unit'}s of each other there are {clumping[1]:.1f} times as many pairs as "
             "it explains. Trust only totals over longer stretches, or count each clump once."
-            + " If events trigger events, pass triggering=gpcox.Triggering()." * (data.frame.time is not None)
+            + " If events trigger events, pass triggering=gpcox.Triggering()."
+            * (data.frame.time is not None)
         )
     elif "rescaling" in failed and distance > _MISFIT and excited:
         problems.append("The gaps between events do not suit this decay. Try another, or marks=.")

@@ -64,27 +64,40 @@ def forecast(fit: Fit, bins: Counts, covariates: Covariates, seed: int) -> Forec
     expected = fit.collect(lambda chunk: rates(chunk) * effort, effort.size)
     if fit.cascade is None:
         return Forecast.of(bins, expected, fit.sample_counts(expected, seed))
-    return Forecast.of(bins, *_cascades(fit, bins, expected, np.random.default_rng([fit.seed, 2, seed])))
+    return Forecast.of(
+        bins, *_cascades(fit, bins, expected, np.random.default_rng([fit.seed, 2, seed]))
+    )
 
 
 def _cascades(fit: Fit, bins: Counts, expected: np.ndarray, rng: Any) -> tuple[Any, Any]:
     """The background's `expected` counts with each draw's triggered events, and its counts."""
     if fit.events is None:
-        return continued(fit.cascade, bins.cuts[-1], expected, lambda mean: fit.likelihood(2).sample(rng, mean))
-    simulate, boxes, counts = Simulator(fit.cascade, bins.window), Grid(bins.cuts), np.empty(expected.shape, int)
+        return continued(
+            fit.cascade, bins.cuts[-1], expected, lambda mean: fit.likelihood(2).sample(rng, mean)
+        )
+    simulate, boxes, counts = (
+        Simulator(fit.cascade, bins.window),
+        Grid(bins.cuts),
+        np.empty(expected.shape, int),
+    )
     low, high = boxes.boxes(np.arange(bins.volume.size))
     whole = (high - low).prod(axis=1) / np.where(bins.volume > 0, bins.volume, np.inf).ravel()
     totals = expected.reshape(fit.draws, -1).sum(axis=1)
     if np.median(totals) > MOST_EVENTS / fit.draws:
         raise ValueError(f"{np.median(totals):.3g} events a draw are too many. Forecast less far.")
     # A wild draw of the background is simulated in part, and scaled up.
-    for draw, (mean, part) in enumerate(zip(expected, np.maximum(1, totals / (_WILD * np.median(totals) + 1e3)))):
+    for draw, (mean, part) in enumerate(
+        zip(expected, np.maximum(1, totals / (_WILD * np.median(totals) + 1e3)))
+    ):
         drawn = rng.poisson(mean.reshape(bins.rows, -1) * whole / part).ravel()
         member, box = np.divmod(np.repeat(np.arange(drawn.size), drawn), len(whole))
         inside = bins.window.contains(x := rng.uniform(low[box], high[box]))
         new = simulate(draw, x[inside], member[inside], rng)
         index = new.member * len(whole) + bins.locate(new.x)
-        every, own = (np.bincount(i, minlength=mean.size).reshape(mean.shape) for i in (index, (member * len(whole) + box)[inside]))
+        every, own = (
+            np.bincount(i, minlength=mean.size).reshape(mean.shape)
+            for i in (index, (member * len(whole) + box)[inside])
+        )
         counts[draw] = np.minimum(every * part, 1e18)
         mean += (every - own) * part
     return expected, counts
@@ -131,7 +144,9 @@ def events(fit: Fit, region: Window, draw: int, seed: int, covariates: Covariate
     points = x[box] + sides[box] * (rng.random((len(box), x.shape[1])) - 0.5)
     inside, trials = region.contains(points), fit.events.trials if fit.events is not None else 1
     if fit.cascade is not None and fit.events is None:
-        raise ValueError("Counts that trigger each other have no events. Use forecast() or simulate().")
+        raise ValueError(
+            "Counts that trigger each other have no events. Use forecast() or simulate()."
+        )
     if fit.cascade is not None:
         return Simulator(fit.cascade, region)(draw, points[inside], member[inside], rng)
     return Events.exact(data, points[inside], member[inside], region, trials)

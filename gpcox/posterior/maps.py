@@ -106,10 +106,8 @@ def to_raster(fit: Answers, like: Any, level: float, group: Any, time: Any) -> A
         x = np.c_[xy[rows].repeat(len(times), axis=0), np.tile(times, (len(rows), 1))]
         rates = fit.background.rate_at(x, group).reshape(fit.draws, -1, len(times)).mean(axis=2)
         values[:, rows] = rates.mean(axis=0), *quantiles(rates, [(1 - level) / 2, (1 + level) / 2])
-    layers = values.reshape(3, *map(len, axes)).swapaxes(1, 2)
-    layers = {
-        name: (("y", "x"), own) for name, own in zip(("rate", "rate_low", "rate_high"), layers)
-    }
+    maps = values.reshape(3, *map(len, axes)).swapaxes(1, 2)
+    layers = {name: (("y", "x"), own) for name, own in zip(("rate", "rate_low", "rate_high"), maps)}
     system = {} if crs is None else {"spatial_ref": ((), 0, {"crs_wkt": gis.system(crs).to_wkt()})}
     return xr.Dataset(
         layers, dict(zip("xy", axes)) | system, {"rate_unit": fit.unit, "level": level}

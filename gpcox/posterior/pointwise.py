@@ -112,7 +112,7 @@ def _prior_sds(fit: Fit, draw: int) -> np.ndarray:
 
 
 def _cavity(rows: Any, prior: Any, mean: Any, weights: Any, score: Any) -> tuple[Any, Any]:
-    """The mean and variance of each bin's `eta` given the others (Sundararajan and Keerthi 2001)."""
+    """The mean and variance of each bin's `eta` given the rest (Sundararajan and Keerthi 2001)."""
     root, seen = np.sqrt(weights), mean + score / weights
     matrix = (root[:, None] * rows) @ (root[:, None] * rows).T + np.eye(len(rows))
     inverse = scipy.linalg.inv(matrix, overwrite_a=True, check_finite=False)
@@ -148,7 +148,9 @@ def _triggered(fit: Fit, expected: np.ndarray) -> np.ndarray:
     """The log of the whole rate at a bin's events, less its integral, given all before them."""
     events, size = fit.cascade.data, fit.data.counts.size
     homes = events.member.astype(int) * (size // fit.data.rows) + fit.data.locate(events.x)
-    tally = sparse.csr_array((np.ones(len(events)), (homes, np.arange(len(events)))), (size, len(events)))
+    tally = sparse.csr_array(
+        (np.ones(len(events)), (homes, np.arange(len(events)))), (size, len(events))
+    )
     rates, tally = sequences.parts(fit), tally[fit.data.observed.ravel()]
     return fit.collect(lambda c: (tally @ np.log(sum(rates(c))).T).T - expected[c], len(events))
 

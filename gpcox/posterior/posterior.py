@@ -36,7 +36,7 @@ class Posterior(Answers):
         return maps.by_region(self, level, group)
 
     def to_geopandas(self, level: float = 0.95) -> Any:
-        """`by_region`, or for a grid `to_frame`, with the shapes in the input's coordinate system."""
+        """`by_region`, or for a grid `to_frame`, with shapes in the input's coordinates."""
         from gpcox.posterior import maps
 
         return maps.to_geopandas(self, level)
@@ -44,7 +44,7 @@ class Posterior(Answers):
     def to_raster(
         self, like: Any = None, level: float = 0.95, group: Any = None, time: Any = None
     ) -> Any:
-        """The rate and its band as an xarray Dataset: on the fit's cells, or a raster's or its file's.
+        """The rate and its band as an xarray Dataset, on the fit's cells or on a raster's.
 
         A map in space and time is for one `time`, or else the average.
         """
@@ -53,7 +53,7 @@ class Posterior(Answers):
         return maps.to_raster(self, like, level, group, time)
 
     def save_map(self, path: str | os.PathLike[str], **options: Any) -> None:
-        """Write `to_raster` as a GeoTIFF, or `to_geopandas` as a GeoPackage, by the path's ending."""
+        """Write `to_raster` as a GeoTIFF or `to_geopandas` as a GeoPackage, by the suffix."""
         from gpcox.posterior import maps
 
         maps.write(self, Path(path), options)

@@ -36,8 +36,15 @@ def _before(model: Any, hidden: np.ndarray, options: Any) -> tuple[Any, np.ndarr
     if not np.array_equal(hidden, periods(data) >= first):
         raise ValueError("Bins that trigger others cannot be held out. Use backtest or score.")
     start, end = data.cuts[-1][first], data.window.bounds[-1][1]
-    fit = model.with_data(data.without(hidden) if events is None else events.before(start)).fit(**options)
-    bins = Counts.blank(data, [*data.cuts[:-1], data.cuts[-1][first:]], data.window.along(-1, start, end), data.regions)
+    fit = model.with_data(data.without(hidden) if events is None else events.before(start)).fit(
+        **options
+    )
+    bins = Counts.blank(
+        data,
+        [*data.cuts[:-1], data.cuts[-1][first:]],
+        data.window.along(-1, start, end),
+        data.regions,
+    )
     bins = bins.replace(exposure=data.exposure[..., first:], live=data.live[..., first:])
     return fit, future.forecast(fit, bins, None, 0).expected.draws.reshape(fit.draws, -1)
 

@@ -25,14 +25,20 @@ def _background(fit: Fit, events: Events) -> Sampler:
 
 def parts(fit: Fit) -> Any:
     """A sampler of the background and of the triggered rate, at the cascade's own events."""
-    background, features, response = _background(fit, fit.cascade.data), fit.cascade.features, fit.cascade.response
+    background, features, response = (
+        _background(fit, fit.cascade.data),
+        fit.cascade.features,
+        fit.cascade.response,
+    )
     return lambda c: (background(c), response.draws(c).weights().astype(np.float32) @ features.T)
 
 
 def score(fit: Fit, later: Events) -> float:
     if not isinstance(later, Events) or not len(later) or later.groups != fit.data.groups:
         raise ValueError(f"Give one or more Events to score, with the groups {fit.data.groups}.")
-    if fit.events is None and (fit.cascade is not None or (fit.data.weighted and fit.data.density is None)):
+    if fit.events is None and (
+        fit.cascade is not None or (fit.data.weighted and fit.data.density is None)
+    ):
         raise ValueError("These counts' rate holds only bin by bin. Use gpcox.backtest.")
     later = reframe("to be scored", later, fit.data.frame).spread()  # type: ignore[union-attr]
     later = Events.exact(fit.data, later.x, later.member, later.window, later.trials, later.marks)
@@ -45,7 +51,10 @@ def score(fit: Fit, later: Events) -> float:
             raise ValueError("The events to score must have a window that starts after the data's.")
         decay, sizes = added.typical(fit.cascade)
         for row in range(fit.data.rows):
-            past, rows = Past.of(fit.cascade.response, row, fit.cascade.data, later), later.member == row
+            past, rows = (
+                Past.of(fit.cascade.response, row, fit.cascade.data, later),
+                later.member == row,
+            )
             rates[rows] += past.at(later.x[rows]) @ np.outer(decay, sizes).ravel()
             total += decay @ past.reach(later.window) @ sizes.ravel()
     return float((np.log(rates).sum() - total) / len(later))
@@ -53,7 +62,9 @@ def score(fit: Fit, later: Events) -> float:
 
 def background_probability(fit: Fit) -> np.ndarray:
     if fit.events is None:
-        raise ValueError("These data are Counts. Compare background.expected_counts() with the whole.")
+        raise ValueError(
+            "These data are Counts. Compare background.expected_counts() with the whole."
+        )
     if fit.cascade is None:
         return np.ones(len(fit.events))
     rates = parts(fit)

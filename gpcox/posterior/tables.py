@@ -126,6 +126,8 @@ def unit_of(fit: Fit, label: str) -> str:
     name, _, place = label.rstrip("]").partition("[")
     owner, _, kind = name.rpartition("_")
     blocks, frame = [b for b in fit.blocks if b.name == (owner or "gp")], fit.data.frame
+    if name in ("decay_scale", "spread_scale") and fit.cascade is not None:
+        return plural_unit(frame.axes[-(name == "decay_scale")].unit)
     if kind != "lengthscale" or not blocks or isinstance(blocks[0], Curve):
         return ""
     rings = [

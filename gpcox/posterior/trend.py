@@ -48,7 +48,9 @@ def lasting(fit: F) -> F:
     kept = [i for i, block in enumerate(fit.blocks) if not passes(block)]
     if len(kept) == len(fit.blocks):
         return fit
-    own = {key: tuple(getattr(fit, key)[i] for i in kept) for key in ("blocks", "parts", "spectra")}
+    own: dict = {
+        key: tuple(getattr(fit, key)[i] for i in kept) for key in ("blocks", "parts", "spectra")
+    }
     whole, rest = (
         totals.totals(f, None, None, None, None).sum(1)
         for f in (fit, dataclasses.replace(fit, **own))

@@ -83,7 +83,8 @@ def _differenced(counts: np.ndarray, source: pd.Series, rows: np.ndarray, reques
         and falls <= _FALLS * rises
     ):
         raise ValueError(
-            f"The counts in {source.name!r} {'hardly ever' if falls else 'never'} fall. If they are "
+            f"The counts in {source.name!r} {'hardly ever' if falls else 'never'} fall. "
+            "If they are "
             "running totals, pass cumulative=True, and if not, cumulative=False."
         )
     if not request.cumulative:
@@ -134,7 +135,8 @@ def counts(
         fail(
             source,
             twice,
-            f"repeats an earlier row's bin. To add such rows up, pass add_rows=True, or to keep them apart, group=.{hint}",
+            f"repeats an earlier row's bin. To add such rows up, pass add_rows=True, or to keep "
+            f"them apart, group=.{hint}",
         )
     rows = np.full(shape, -1)
     rows.flat[flat] = np.arange(len(flat))
@@ -195,7 +197,7 @@ def counts(
     exposure = extras[request.exposure] if isinstance(request.exposure, str) else request.exposure
     options: Any = {
         "exposure": exposure,
-        "expected": extras.get(request.expected),
+        "expected": extras.get(request.expected or ""),
         "groups": groups,
         "unit": request.unit,
     }

@@ -105,7 +105,7 @@ def joined(columns: list[pd.Series]) -> pd.Series:
 
 
 def lengthened(table: pd.DataFrame, request: Request) -> pd.DataFrame:
-    """A wide table, with a column for each date or each series, as one with a row for each count."""
+    """A wide table, with a column for each date or series, as one with a row for each count."""
     dated, counts = dated_names(table.columns), listed(request.count)
     if len(counts) > 1:
         names = [find(table, name).name for name in counts]

@@ -12,7 +12,10 @@ from gpcox.reading.cells import TEXT, matches
 from gpcox.reading.request import Request, fail
 
 _ORDERED = r"^(.*[\s,])?(\d{1,2})[-./] ?(\d{1,2})[-./] ?(\d{4})(.*)$"
-_OFFSET = r"(?i)(?::\d\d|\dT\d{4,6})(?:[.,]\d+)?(?: ?[ap]m)? ?(?:z|utc|gmt|[+-]\d\d(?::?\d\d)?)(?:$|[ +-])"
+_OFFSET = (
+    r"(?i)(?::\d\d|\dT\d{4,6})(?:[.,]\d+)?(?: ?[ap]m)?"  # the end of a time of day
+    r" ?(?:z|utc|gmt|[+-]\d\d(?::?\d\d)?)(?:$|[ +-])"
+)
 # Those that mean one zone. CST, IST and BST each mean several.
 _ZONES = {"PST": -8, "PDT": -7, "MST": -7, "MDT": -6, "CDT": -5, "EST": -5, "EDT": -4, "WET": 0}
 _ZONES |= {"WEST": 1, "CET": 1, "CEST": 2, "EET": 2, "EEST": 3, "JST": 9, "AEST": 10, "AEDT": 11}

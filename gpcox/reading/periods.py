@@ -66,7 +66,8 @@ def timed(axis: Axis, x: np.ndarray, name: str, request: Request) -> tuple[np.nd
     if changes.any() and ends is None:
         raise ValueError(
             f"The rows' spacing changes at {axis.show(x[changes.argmax()])}. If each counts all "
-            "since the row before, pass period_end=True, and if all until the next, period_end=False. "
+            "since the row before, pass period_end=True, and if all until the next, "
+            "period_end=False. "
             "If the bins between have no rows, pass missing='unobserved' or missing='zero'."
         )
     if daily and ends:  # a period runs to the end of its last day

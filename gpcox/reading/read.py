@@ -135,7 +135,7 @@ def _places(
     if request.x:
         axes = {
             (c := cells.plain(find(table, n))).name: cells.numbers(c, request)
-            for n in (request.x, request.y)
+            for n in (request.x, request.y or "")
         }  # type: ignore[arg-type]
         named = key(request.x)[:3] in ("lon", "lng") or key(request.x).endswith("longitude")
         if request.lonlat is None and request.crs is None and named and "lat" in key(request.y):
@@ -256,7 +256,7 @@ def _events(
         )
     except OutsideWindow as error:
         raise ValueError(
-            f"Row {table.index[rows][error.row]} lies outside the window. Widen it, or pass crop=True."
+            f"Row {table.index[rows][error.row]} is outside the window. Widen it or pass crop=True."
         ) from None
     if events.left_out:
         request.notes.append(f"Left out {plural(events.left_out, 'row')} outside the window.")

@@ -59,7 +59,8 @@ class Request:
             fail(
                 column,
                 bad,
-                f"{problem} To go on without {plural(count, 'such row')}, pass skip_unreadable=True.",
+                f"{problem} To go on without {plural(count, 'such row')}, "
+                "pass skip_unreadable=True.",
             )
         first = column.index[np.argmax(bad)]
         self.notes.append(

@@ -79,7 +79,8 @@ def _file(path: Path, request: Request) -> pd.DataFrame:
         return _tidied(_delimited(path, request), request)
     except UnicodeError:
         raise ValueError(
-            f"{path.name} is not text in {request.encoding.removesuffix('-sig')}. Save it as CSV in "
+            f"{path.name} is not text in {request.encoding.removesuffix('-sig')}. "
+            "Save it as CSV in "
             "UTF-8, or pass encoding='cp1252' or whichever it has."
         ) from None
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
@@ -120,7 +121,7 @@ def _workbook(path: Path, request: Request) -> pd.DataFrame:
 
 
 def _dialect(lines: list[str]) -> tuple[str, bool]:
-    """The delimiter, and whether cells are quoted, by the rows that are least likely to be notes."""
+    """The delimiter, and whether cells are quoted, by the rows least likely to be notes."""
     import duckdb
 
     rows = [line for line in lines if re.search(r"\d", line) and not line.startswith("# ")]
@@ -131,7 +132,8 @@ def _dialect(lines: list[str]) -> tuple[str, bool]:
         body = re.sub(r"(?<=\d),(?=\d)", ".", body)  # the sniffer would split at decimal commas
     with tempfile.TemporaryDirectory() as folder, duckdb.connect() as connection:
         (sample := Path(folder, "sample.csv")).write_text(body, "utf-8")
-        query = "select Delimiter, Quote from sniff_csv(?, comment='', null_padding=true, strict_mode=false)"
+        lenient = "comment='', null_padding=true, strict_mode=false"
+        query = f"select Delimiter, Quote from sniff_csv(?, {lenient})"
         try:
             ((delimiter, quote),) = connection.execute(query, [str(sample)]).fetchall()
         except duckdb.Error:
@@ -187,7 +189,7 @@ def _delimited(path: Path, request: Request, delimiter: str | None = None) -> pd
 
 
 def _headed(cells: pd.DataFrame, request: Request) -> pd.DataFrame:
-    """The header holds the names that were asked for, or else is the full row of words that values follow."""
+    """The header holds the names asked for, or else is a full row of words above values."""
     rows = {
         i: row for i, row in zip(cells.index, cells.head(_SAMPLE).to_numpy().tolist()) if any(row)
     }

@@ -62,7 +62,7 @@ class Ring(Module):
     def lags(self) -> Array:
         """The separations (images, size // 2 + 1) at which the kernel is summed."""
         steps = np.arange(self.size // 2 + 1) + self.size * np.array(self.images)[:, None]
-        kind = float if namespace(self.spacing) is np else self.spacing.dtype
+        kind = float if namespace(self.spacing) is np else np.result_type(self.spacing)
         return self.spacing * steps.astype(kind)
 
     @property

@@ -1,1 +1,1 @@
-"""Events that trigger events: their response, what the past adds to the rate, and its likelihood."""
+"""Events that trigger events: their response, what the past adds, and the likelihood."""

@@ -32,8 +32,12 @@ def at_points(cascade: Cascade, x: np.ndarray) -> Sampler:
     if isinstance(data := cascade.data, Counts):
         rates, bins = in_bins(cascade, data), data.locate(x)
         _refuse_future(data, x[:, -1].max(initial=-np.inf))
-        return lambda chunk: rates(chunk).reshape(-1, data.rows, data.counts.size // data.rows)[..., bins]
-    exposure = 1.0 if data.density is None else np.maximum(data.density.at(data.frame, x), 1e-300)[:, None]
+        return lambda chunk: rates(chunk).reshape(-1, data.rows, data.counts.size // data.rows)[
+            ..., bins
+        ]
+    exposure = (
+        1.0 if data.density is None else np.maximum(data.density.at(data.frame, x), 1e-300)[:, None]
+    )
     return _weighted(cascade, np.array([past.at(x) / exposure for past in cascade.pasts]))
 
 
@@ -59,10 +63,15 @@ def in_bins(cascade: Cascade, bins: Counts) -> Sampler:
         return _weighted(cascade, own.reshape(*bins.shape, -1))
     mass = np.where(bins.mass > 0, bins.mass, np.inf)
     if len(bins.cuts) == 1:
-        found = [np.diff(released(p.times, p.shares, p.rates, bins.window, cuts), axis=0) for p in cascade.pasts]
+        found = [
+            np.diff(released(p.times, p.shares, p.rates, bins.window, cuts), axis=0)
+            for p in cascade.pasts
+        ]
         return _weighted(cascade, np.reshape(found, (*bins.shape, -1)) / mass[:, None])
     # On a map, the draws share one shape of the response, and differ in their branching.
-    counts = np.reshape([_on_map(past, bins, *typical(cascade)) for past in cascade.pasts], bins.shape)
+    counts = np.reshape(
+        [_on_map(past, bins, *typical(cascade)) for past in cascade.pasts], bins.shape
+    )
     shares = cascade.response.branching / cascade.response.branching.mean()
     return lambda chunk: np.multiply.outer(shares[chunk], counts / mass)
 
@@ -72,11 +81,16 @@ def _on_map(past: Past, bins: Counts, decay: np.ndarray, sizes: np.ndarray) -> n
     for first in range(0, len(past.x), _ROWS):
         rows = slice(first, first + _ROWS)
         timely = [
-            sum(surviving(past.times[rows], past.rates, *np.clip(pair, *ends)) @ decay for pair in pairs)
+            sum(
+                surviving(past.times[rows], past.rates, *np.clip(pair, *ends)) @ decay
+                for pair in pairs
+            )
             for ends in zip(bins.cuts[-1][:-1], bins.cuts[-1][1:])
         ]
         across, up = (past.along(axis, bins.cuts[axis], rows) for axis in (0, 1))
-        total += np.tensordot(across.mT @ ((past.shares[rows] @ sizes)[..., None] * up), np.transpose(timely), (0, 0))
+        total += np.tensordot(
+            across.mT @ ((past.shares[rows] @ sizes)[..., None] * up), np.transpose(timely), (0, 0)
+        )
     # A box on the border keeps the share of its area that was watched, unless it is the only one.
     area = bins.volume.sum(-1, keepdims=True) / np.diff(bins.window.elapsed(2, bins.cuts[2])).sum()
     if area.size > 1 or bins.window.polygon is None:

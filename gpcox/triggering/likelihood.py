@@ -144,7 +144,9 @@ class Cascade:
 
     @functools.cached_property
     def pasts(self) -> list[Past]:
-        return [Past.of(self.response, row, self.data) for row in range(len(self.data.groups or [0]))]
+        return [
+            Past.of(self.response, row, self.data) for row in range(len(self.data.groups or [0]))
+        ]
 
     @functools.cached_property
     def features(self) -> np.ndarray:
@@ -157,7 +159,9 @@ class Cascade:
 
     def likelihood(self, inner: Likelihood, bins: Counts) -> Excited:
         if isinstance(events := self.data, Counts):
-            return ExcitedCounts(self.response, self.features, inner, 1.0 * bins.informative.ravel())
+            return ExcitedCounts(
+                self.response, self.features, inner, 1.0 * bins.informative.ravel()
+            )
         from scipy.spatial import KDTree
 
         cells, mass = bins.locate(events.x), bins.mass.ravel()
@@ -166,5 +170,7 @@ class Cascade:
             cells[stranded] = np.flatnonzero(mass > 0)[nearest]
         density = 1.0 if events.density is None else events.density.at(events.frame, events.x)
         columns, shape = cells + len(mass) * events.member.astype(int), (len(events),)
-        placement = Sparse.of(np.arange(len(events)), columns, density / mass[cells], shape, bins.counts.size)
+        placement = Sparse.of(
+            np.arange(len(events)), columns, density / mass[cells], shape, bins.counts.size
+        )
         return ExcitedEvents(self.response, self.features, placement, 1 / bins.informative.sum())

@@ -26,7 +26,7 @@ _OFFSETS = 48  # by which a Gaussian's share inside a polygon is found
 
 
 def decayed(times: np.ndarray, sizes: np.ndarray, rates: np.ndarray, at: np.ndarray) -> np.ndarray:
-    """`sum(sizes * exp(-rate * lag))` over the sorted `times` before each `at`: (at, rates, sizes)."""
+    """`sum(sizes * exp(-rate * lag))` over sorted `times` before each `at`: (at, rates, sizes)."""
     first, before = times[0] if len(times) else 0.0, np.searchsorted(times, at)
     with np.errstate(divide="ignore"):
         logs = np.log(np.vstack([np.zeros(sizes.shape[1]), sizes]))
@@ -37,11 +37,15 @@ def decayed(times: np.ndarray, sizes: np.ndarray, rates: np.ndarray, at: np.ndar
     return np.stack(found, axis=1)
 
 
-def released(times: np.ndarray, sizes: np.ndarray, rates: np.ndarray, window: Window, at: Any) -> Any:
+def released(
+    times: np.ndarray, sizes: np.ndarray, rates: np.ndarray, window: Window, at: Any
+) -> Any:
     """The offspring that fall in the watched time up to each `at`: (at, rates, sizes)."""
     pairs = window.intervals[-1]
     knots, index = np.unique(np.r_[pairs.ravel(), at], return_inverse=True)
-    born = np.vstack([np.zeros(sizes.shape[1]), sizes.cumsum(axis=0)])[np.searchsorted(times, knots)]
+    born = np.vstack([np.zeros(sizes.shape[1]), sizes.cumsum(axis=0)])[
+        np.searchsorted(times, knots)
+    ]
     steps = np.diff(born[:, None] - decayed(times, sizes, rates, knots), axis=0).clip(0)
     steps *= (np.diff(window.elapsed(-1, knots)) > np.diff(knots) / 2)[:, None, None]
     return np.concatenate([0 * steps[:1], steps.cumsum(axis=0)])[index[pairs.size :]]
@@ -102,18 +106,26 @@ class Past:
         order = np.arange(_OFFSETS) + 0.5
         offsets = ndtri(np.c_[order / _OFFSETS, order * 0.618034 % 1])  # an even spread of normals
         shares = 1.0 * shapely.contains_xy(window.polygon, *self.x[:, :2].T)[:, None] + 0 * self.sds
-        border = shapely.distance(window.polygon.boundary.simplify(np.sqrt(window.polygon.area) / 1e3), shapely.points(self.x[:, :2]))
+        border = shapely.distance(
+            window.polygon.boundary.simplify(np.sqrt(window.polygon.area) / 1e3),
+            shapely.points(self.x[:, :2]),
+        )
         rows, scales = np.nonzero(border[:, None] < 3 * self.sds)
         points = self.x[rows, None, :2] + self.sds[scales, None, None] * offsets
         sampled = shapely.contains_xy(window.polygon, points[..., 0], points[..., 1]).mean(axis=1)
-        boxed = ((points > np.array(window.bounds)[:2, 0]) & (points < np.array(window.bounds)[:2, 1])).all(-1).mean(axis=1)
+        boxed = (
+            ((points > np.array(window.bounds)[:2, 0]) & (points < np.array(window.bounds)[:2, 1]))
+            .all(-1)
+            .mean(axis=1)
+        )
         shares[rows, scales] = (across * up)[rows, scales] * (sampled + 1e-9) / (boxed + 1e-9)
         return shares
 
     def reach(self, window: Window) -> np.ndarray:
         """The offspring in the window, (rates, knots * variances)."""
-        timely = sum(surviving(self.times, self.rates, *pair) for pair in window.intervals[-1])
-        return timely.T @ (self.shares[:, :, None] * self.inside(window)[:, None]).reshape(len(timely), -1)  # type: ignore[union-attr]
+        timely: Any = sum(surviving(self.times, self.rates, *pair) for pair in window.intervals[-1])
+        sized = self.shares[:, :, None] * self.inside(window)[:, None]
+        return timely.T @ sized.reshape(len(timely), self.shares.shape[1] * len(self.sds))
 
     def at(self, x: np.ndarray) -> np.ndarray:
         """The rate (points, scales) at unit weights."""
@@ -132,12 +144,21 @@ class Past:
             own = x[first : first + step]
             parents, weights = self._parents(own, latest, tree, np.random.default_rng(first))
             offsets = own[:, None] - self.x[parents]
-            lags, squares = (a.astype(np.float32)[..., None] for a in (offsets[..., 2].clip(0), np.vecdot(offsets[..., :2], offsets[..., :2])))
+            lags, squares = (
+                a.astype(np.float32)[..., None]
+                for a in (offsets[..., 2].clip(0), np.vecdot(offsets[..., :2], offsets[..., :2]))
+            )
             rates, variances = (a.astype(np.float32) for a in (self.rates, 2 * self.sds**2))
-            timely = rates * np.exp(-np.minimum(lags * rates, 30)) * weights[..., None].astype(np.float32)
+            timely = (
+                rates
+                * np.exp(-np.minimum(lags * rates, 30))
+                * weights[..., None].astype(np.float32)
+            )
             near = np.exp(-np.minimum(squares / variances, 30)) / (np.pi * variances)
             sized = self.shares[parents].astype(np.float32)[..., None] * near[..., None, :]
-            found[first : first + step] = (timely.mT @ sized.reshape(*parents.shape, -1)).reshape(-1, size)
+            found[first : first + step] = (timely.mT @ sized.reshape(*parents.shape, -1)).reshape(
+                -1, size
+            )
 
         step = 1 + _PIECE // (latest + _NEAREST + _SAMPLED)
         with cores.quiet():
@@ -156,7 +177,9 @@ class Past:
         strata = latest * ((1 + ends[old] / latest) ** np.linspace(0, 1, _SAMPLED + 1) - 1)
         spots = ends[old] - strata[:, :-1] - np.diff(strata) * rng.random((len(x), _SAMPLED))
         sampled = np.clip(np.searchsorted(ends, spots) - 1, 0, len(self.x) - 1)
-        far = np.linalg.norm(self.x[sampled, :2] - x[:, None, :2], axis=-1) > distances[:, -1:] * (1 + 1e-9)
+        far = np.linalg.norm(self.x[sampled, :2] - x[:, None, :2], axis=-1) > distances[:, -1:] * (
+            1 + 1e-9
+        )
         weights = [recent >= 0, near < old, far * np.diff(strata) / sizes[sampled]]
         return np.hstack([recent.clip(0), near, sampled]), np.hstack(weights)
 
@@ -173,4 +196,9 @@ def known(data: Counts) -> np.ndarray:
     """The counts (series, periods). One that was not observed takes the level of its neighbours."""
     counts, seen = (a.reshape(-1, data.shape[-1]) for a in (data.rough_counts, data.informative))
     steps = np.arange(counts.shape[1])
-    return np.array([np.interp(steps, steps[own], row[own]) if own.any() else row for row, own in zip(counts, seen)])
+    return np.array(
+        [
+            np.interp(steps, steps[own], row[own]) if own.any() else row
+            for row, own in zip(counts, seen)
+        ]
+    )

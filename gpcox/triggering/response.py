@@ -63,7 +63,12 @@ class Triggering:
         events = data if isinstance(data, Events) else None
         count = len(events) if events is not None else np.nansum(data.counts)  # type: ignore[union-attr]
         ndim = 1 if events is None else len(data.frame.axes)
-        if count < FEWEST or ndim not in (1, 3) or time != len(data.frame.axes) - 1 or getattr(data, "trials", 1) > 1:
+        if (
+            count < FEWEST
+            or ndim not in (1, 3)
+            or time != len(data.frame.axes) - 1
+            or getattr(data, "trials", 1) > 1
+        ):
             raise ValueError(
                 f"Triggering needs {FEWEST} events or more, in one trial, with time alone or after "
                 f"two axes of space. The data are {data!r}."
@@ -78,16 +83,24 @@ class Triggering:
             fastest = np.clip(3 * gap / (np.quantile(lags, 0.01) + 1e-300), *_FASTEST) / gap
         priors = {"branching": _share(), "decay_scale": usual}
         priors |= {"decay_power": dist.LogNormal(math.log(1.3), 0.3)} if power else {}
-        log_rates = np.arange(math.log(_SLOWEST / span), math.log(fastest), _STEP if power else _FINE_STEP)
+        log_rates = np.arange(
+            math.log(_SLOWEST / span), math.log(fastest), _STEP if power else _FINE_STEP
+        )
         log_variances, knots, mean, sd = np.zeros(1), np.zeros(1), 0.0, 1.0
         if events is not None and ndim == 3:
             from scipy.spatial import KDTree
 
             width, xy = np.diff(events.window.bounds[:2]).max(), events.x[:, :2]
             near = KDTree(xy).query(xy[:: 1 + len(xy) // 5000], [2])[0].clip(2e-4 * width)
-            log_variances = np.arange(2 * math.log(np.quantile(near, 0.1) / 2), 2 * math.log(width), _STEP)
+            log_variances = np.arange(
+                2 * math.log(np.quantile(near, 0.1) / 2), 2 * math.log(width), _STEP
+            )
             priors["spread_scale"] = dist.LogNormal(math.log(np.median(near)), 1.5)
-            priors |= {"spread_power": dist.LogNormal(math.log(0.7), 0.7)} if self.spread == FORMS[0] else {}
+            priors |= (
+                {"spread_power": dist.LogNormal(math.log(0.7), 0.7)}
+                if self.spread == FORMS[0]
+                else {}
+            )
         if events is not None and events.marks is not None and events.marks.std() > 0:
             every = np.r_[events.marks, events.unwatched[2] if events.unwatched else []]
             mean, sd = float(events.marks.mean()), float(events.marks.std())
@@ -95,18 +108,28 @@ class Triggering:
             priors["mark_productivity"] = dist.Normal(0.0, 1 / sd)
             priors |= {"mark_spread": dist.Normal(0.0, 0.5 / sd)} if ndim == 3 else {}
         given = {f.name: getattr(self, f.name) for f in dataclasses.fields(self)[2:]}
-        if unused := [key for key, value in given.items() if value is not None and key not in priors]:
-            raise ValueError(f"{unused[0]} has no part in this Triggering on these data. Leave it out.")
-        values = dict.fromkeys(given, 1.0)
+        if unused := [
+            key for key, value in given.items() if value is not None and key not in priors
+        ]:
+            raise ValueError(
+                f"{unused[0]} has no part in this Triggering on these data. Leave it out."
+            )
+        values: dict[str, Any] = dict.fromkeys(given, 1.0)
         for key, prior in priors.items():
-            value, low = prior if given[key] is None else given[key], -math.inf if "mark" in key else 0.0
+            value, low = (
+                prior if given[key] is None else given[key],
+                -math.inf if "mark" in key else 0.0,
+            )
             if not isinstance(value, dist.Distribution):
-                value = data.frame.axes[time].length(value) if key == "decay_scale" else float(value)
+                value = (
+                    data.frame.axes[time].length(value) if key == "decay_scale" else float(value)
+                )
                 if not low < value < (1 if key == "branching" else math.inf):
                     raise ValueError(f"{key}={value!r} must be positive, and a share under 1.")
             values[key] = parameters.add(key, value, low, 1.0 if key == "branching" else math.inf)
         forms = (power, self.spread == FORMS[0])
-        return Response(*values.values(), log_rates, log_variances, knots, mean, _TILT / sd, None, forms)  # type: ignore[call-arg]
+        scales = log_rates, log_variances, knots, mean, _TILT / sd, None
+        return Response(*values.values(), *scales, forms)  # type: ignore[call-arg]
 
 
 def _share() -> Any:
@@ -172,5 +195,7 @@ class Response(Module):
             return np.ones((count, 1))
         step = self.knots[1] - self.knots[0]
         place = np.clip((marks - self.knots[0]) / step, 0, len(self.knots) - 1)
-        place = np.floor(place) + np.expm1(self.tilt * step * (place % 1)) / np.expm1(self.tilt * step)
+        place = np.floor(place) + np.expm1(self.tilt * step * (place % 1)) / np.expm1(
+            self.tilt * step
+        )
         return np.maximum(1 - abs(place[:, None] - np.arange(len(self.knots))), 0)

@@ -27,26 +27,38 @@ class Simulator:
         self.timely = surviving(self.x[:, -1], self.rates, self.start, self.end)
         self.marks = cascade.response.shares(cascade.data.marks, len(cascade.data))  # to resample
 
-    def __call__(self, draw: int, x: np.ndarray, member: np.ndarray, rng: np.random.Generator) -> Events:
+    def __call__(
+        self, draw: int, x: np.ndarray, member: np.ndarray, rng: np.random.Generator
+    ) -> Events:
         """Background events `x`, with all that they and the past trigger."""
         decay, sizes = self.cascade.response.draws(draw).factors()
         picks = rng.integers(len(self.marks), size=len(x))
         found, productivity = [(x, member, picks)], sizes.sum(axis=1)
-        usual = self.marks.mean(axis=0) @ productivity * (decay @ -np.expm1(-self.rates * (self.end - self.start)))
+        usual = (
+            self.marks.mean(axis=0)
+            @ productivity
+            * (decay @ -np.expm1(-self.rates * (self.end - self.start)))
+        )
         damped = decay * min(1.0, _CRITICAL / (usual + 1e-300))
         old = self._children(self.x, self.member, self.shares, self.timely, decay, sizes, rng)
         found.append(old)
         x, member, picks = (np.concatenate(part) for part in zip(*found))
         while len(x):
             timely = surviving(x[:, -1], self.rates, self.start, self.end)
-            x, member, picks = new = self._children(x, member, self.marks[picks], timely, damped, sizes, rng)
+            x, member, picks = new = self._children(
+                x, member, self.marks[picks], timely, damped, sizes, rng
+            )
             found.append(new)
         x, member, picks = (np.concatenate(part) for part in zip(*found))
         data = self.cascade.data
-        return Events.exact(data, x, member, self.window, 1, None if data.marks is None else data.marks[picks])
+        return Events.exact(
+            data, x, member, self.window, 1, None if data.marks is None else data.marks[picks]
+        )
 
-    def _children(self, x: Any, member: Any, shares: Any, timely: Any, decay: Any, sizes: Any, rng: Any) -> Any:
-        """Those in the window: their places, groups, and the observed events whose marks they take."""
+    def _children(
+        self, x: Any, member: Any, shares: Any, timely: Any, decay: Any, sizes: Any, rng: Any
+    ) -> Any:
+        """Those in the window: their places, groups, and the events whose marks they take."""
         means = np.cumsum((shares @ sizes.sum(axis=1)) * (timely @ decay))
         total = means[-1] if len(x) else 0.0
         parents = np.searchsorted(means, total * rng.random(rng.poisson(total)))
@@ -57,14 +69,22 @@ class Simulator:
 
         new, rate = x[parents], self.rates[chosen(timely[parents] * decay)]
         first = np.maximum(new[:, -1], self.start)
-        new[:, -1] = first - np.log1p(rng.random(len(new)) * np.expm1(-rate * (self.end - first))) / rate
+        new[:, -1] = (
+            first - np.log1p(rng.random(len(new)) * np.expm1(-rate * (self.end - first))) / rate
+        )
         sd = self.sds[chosen(shares[parents] @ sizes)]
         new[:, :-1] += sd[:, None] * rng.standard_normal(new[:, :-1].shape)
         inside = self.window.contains(new)
-        return new[inside], member[parents][inside], rng.integers(len(self.marks), size=inside.sum())
+        return (
+            new[inside],
+            member[parents][inside],
+            rng.integers(len(self.marks), size=inside.sum()),
+        )
 
 
-def continued(cascade: Cascade, cuts: np.ndarray, background: np.ndarray, sample: Any) -> tuple[Any, Any]:
+def continued(
+    cascade: Cascade, cuts: np.ndarray, background: np.ndarray, sample: Any
+) -> tuple[Any, Any]:
     """For counts: the means and counts (draws, ..., periods) between `cuts`, bin after bin."""
     data, response = cascade.data, cascade.response.draws(slice(None))
     rates, weights = np.exp(response.log_rates), response.weights()
