@@ -2,6 +2,10 @@ import os
 import sys
 from pathlib import Path
 
+# With a worker on every core, their own threads would only spin against each other.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 import jax
 import matplotlib
 import numpy as np

@@ -1,3 +1,4 @@
+import inspect
 import re
 import runpy
 import subprocess
@@ -18,6 +19,19 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 )
 def test_examples_run(page, tmp_path):
     assert runpy.run_path(str(ROOT / "scripts" / "draw_docs.py"))["run"](page, tmp_path) > 0
+
+
+def test_the_reference_is_current_and_gives_every_argument():
+    tool = runpy.run_path(str(ROOT / "scripts" / "write_reference.py"))
+    assert tool["PAGE"].read_text("utf-8") == tool["page"](), "run scripts/write_reference.py"
+    things = {n: thing for section in tool["SECTIONS"] for n, thing in tool["entries"](section)}
+    assert set(gpcox.__all__) - {"kernels"} <= {name.split(".")[0] for name in things}
+    things["plots"] = gpcox.plots
+    for name, thing in things.items():
+        owner = things.get(name.split(".")[0])
+        shared = gpcox.Term if isinstance(thing, type) and issubclass(thing, gpcox.Term) else owner
+        words = re.findall(r"\w+", f"{inspect.getdoc(thing)} {inspect.getdoc(shared)}")
+        assert {p.name for p in tool["arguments"](thing) or ()} <= set(words), name
 
 
 def test_links_lead_somewhere():

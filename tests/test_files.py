@@ -141,7 +141,7 @@ def test_a_covariates_name_is_saved_or_refused_before_the_fit(name, tmp_path):
         return
     fit = model.fit()
     np.testing.assert_array_equal(reloaded(fit, tmp_path).parameters[name], fit.parameters[name])
-    assert len(az.from_netcdf(tmp_path / "fit.nc")["posterior"].data_vars) == 3
+    assert len(az.from_netcdf(tmp_path / "fit.nc")["posterior"].data_vars) == 2
 
 
 def test_any_zeroed_block_is_refused_or_harmless(tmp_path):

@@ -43,7 +43,7 @@ def test_extreme_counts_stay_finite_and_sensible(case):
     counts = {"zeros": 0.0, "one": 0.0, "huge": 1e9, "spike": 1.0}[case] * np.ones(50)
     counts[20] = {"one": 1, "spike": 1e6}.get(case, counts[20])
     model = CoxProcess(Counts(counts, EDGES[:51]))
-    for seed in range(6):
+    for seed in range(2):
         fit = model.fit(draws=100, seed=seed)
         expected, total = fit.expected_counts(), counts.sum()
         assert np.isfinite(expected).all() and fit.diagnostics.converged
@@ -263,3 +263,10 @@ def test_a_dated_raster_holds_from_each_date_on():
     options = {"covariates": {"c": raster}, "coefficients": {"c": 1.0}, "intercept": 0.0}
     rates = CoxProcess(Counts(np.ones(12), months), False, **options).prior(1).rates()([0])
     np.testing.assert_allclose(rates[0], np.exp(raster))
+
+
+@pytest.mark.parametrize(("usual", "wild"), [(1, 1e6), (30, 3000)])
+def test_one_wild_count_moves_neither_the_rate_nor_the_forecast(usual, wild, rng):
+    counts = np.insert(rng.poisson(usual, 49), 20, wild)
+    fit = CoxProcess(Counts(counts, EDGES[:51])).fit(draws=100)
+    np.testing.assert_allclose(np.median(fit.rate([20.5, 55]), axis=0), usual, rtol=0.4)

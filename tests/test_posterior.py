@@ -176,7 +176,7 @@ def test_a_saved_fit_is_the_same_in_a_new_process(name, request, tmp_path, monke
     np.testing.assert_array_equal(np.load(tmp_path / "probe.npy"), scope["probe"](fit))
     assert repr(gpcox.load(path)) == repr(fit)
     np.testing.assert_array_equal(
-        az.from_netcdf(path)["posterior"]["intercept"][0], fit.parameters["intercept"]
+        az.from_netcdf(path)["posterior"]["intercept"].values.ravel(), fit.parameters["intercept"]
     )
 
 

@@ -21,12 +21,13 @@ class Counts:
     """Counts in boxes: `edges` is an array of numbers or dates, or a tuple with one per axis.
 
     A NaN or masked count was not observed, and "<5" or "1-4" is known only to lie in that range.
-    `window` marks what part of the bins was watched (see `Events`). `exposure` multiplies the
-    rate: a population, say, for each bin or as a raster or function. With `expected` counts in its
-    place, the rate is a relative risk. `live_time` is how long each bin was watched. With `groups`,
-    a list of labels, the first axis of `counts` runs over the groups. `unit` is the unit in which
-    rates are reported, and `names` label the axes. Labelled inputs are matched by their labels.
-    Evenly spaced dates may be the bins' starts alone. `lonlat` and `crs` are as for `Events`.
+    `window` marks what part of the bins was watched (see `Events`). `exposure` multiplies the rate:
+    a population, say, for each bin or as a raster or function. With `expected` counts in its place,
+    the rate is a relative risk. `live_time` is how long each bin was watched. With `groups`, a list
+    of labels, the first axis of `counts` runs over the groups. `unit` is the unit in which rates
+    are reported, and `names` label the axes. Labelled inputs are matched by their labels. Evenly
+    spaced dates may be the bins' starts alone. `lonlat` and `crs` are as for `Events`. `timezone`
+    is that of dates without one, and of the results.
     """
 
     frame: Frame
@@ -131,6 +132,8 @@ class Counts:
         `exposure` is each polygon's population, spread evenly over it, or a raster or function of
         the population per unit of area. The rate is then per head. With `expected` counts in its
         place, the rate is a relative risk. Plots that were surveyed separately may `overlap`.
+        `regions` are Shapely polygons, GeoJSON or a GeoSeries, whose index names them. `lonlat`,
+        `crs` and `groups` are as for `Counts`.
         """
         import shapely
 

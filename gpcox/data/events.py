@@ -31,14 +31,15 @@ class OutsideWindow(ValueError):
 class Events:
     """Events at `points`: numbers or dates (n,), an array (n, d), a table, or a dict of columns.
 
-    `window` is where events were watched for: per axis a (start, end) pair or a list of pairs,
-    with a polygon standing for the first two axes. By default it is the span of the points. An
-    event outside it is an error, unless `crop` is set: `left_out` then counts them.
-    `groups` labels each event. `trials` is the number of repeats, or each event's trial label.
-    `lonlat` says that the first two coordinates are degrees, to be projected to km, and `crs` names
-    their system. GeoPandas points and windows bring their own. `marks` are sizes, for `Triggering`.
-    `exposure` is a raster or a function that multiplies the rate: effort, or population per unit
-    of area. `unit` is the unit in which rates are reported.
+    `window` is where events were watched for: per axis a (start, end) pair or a list of pairs, with
+    a polygon standing for the first two axes. By default it is the span of the points. An event
+    outside it is an error, unless `crop` is set: `left_out` then counts them. `groups` labels each
+    event. `trials` is the number of repeats, or each event's trial label. `lonlat` says that the
+    first two coordinates are degrees, to be projected to km, and `crs` names their system.
+    GeoPandas points and windows bring their own. `marks` are sizes, for `Triggering`. `exposure` is
+    a raster or a function that multiplies the rate: effort, or population per unit of area. `unit`
+    is the unit in which rates are reported. `timezone` is that of dates without one, and of the
+    results.
     """
 
     frame: Frame

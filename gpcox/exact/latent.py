@@ -17,7 +17,8 @@ class LatentModel:
     """Places each row of `y` at a point of `latent`, from which a GP maps to the columns.
 
     It starts from PCA, and maximises the marginal likelihood times a standard-normal prior on the
-    points. `kernel` is a stationary family, which gets a `lengthscale` for each dimension.
+    points. `kernel` is a stationary family, which gets a `lengthscale` for each dimension. There
+    are `dims` of those.
     """
 
     @in_float64

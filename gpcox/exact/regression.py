@@ -45,6 +45,7 @@ class Regression:
 
     `derivative` says per point whether `y` is a value (None) or the slope along that axis.
     Parameters that are not numbers are set by maximum marginal likelihood when first needed.
+    `kernel` is the covariance of `f`.
     """
 
     @in_float64

@@ -153,7 +153,7 @@ def _read(file: Any) -> dict[str, Any] | int:
 
 @in_float64
 def load(path: str | os.PathLike[str]) -> Posterior:
-    """Read a file that `Posterior.save` wrote."""
+    """Read the file that `Posterior.save` wrote to `path`."""
     import h5py
 
     if not Path(path).is_file():

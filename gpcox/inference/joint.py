@@ -71,9 +71,10 @@ def _predict(model: StandardModel, z: Array) -> tuple[Array, Array]:
 class JointMGVI:
     """Fits a Gaussian whose precision is the Fisher metric, jointly over all latent sites.
 
-    Each update draws `num_pairs` mirrored residuals, and moves the centre by `newton_steps` on
-    the negative log posterior averaged over them. It computes in the caller's precision. It is
-    biased wherever a scale multiplies latents, and is here for comparison with `MGVI`.
+    Each update draws `num_pairs` mirrored residuals, and moves the centre by `newton_steps` on the
+    negative log posterior averaged over them. It computes in the caller's precision. It is biased
+    wherever a scale multiplies latents, and is here for comparison with `MGVI`. `model` is a
+    NumPyro model, and `cg_steps` limits each solve.
     """
 
     def __init__(

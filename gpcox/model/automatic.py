@@ -44,6 +44,7 @@ _REGIONAL = (-1.4, 1.2)  # logit-normal, from a region's width to half the map's
 # A rough term can pass for noise, and leave the dispersion free to wander towards 0. So where the
 # bins' scatter is well measured, the dispersion's prior is this share of it.
 _NOISE = (0.7, 0.3)
+_REACH = 5.0  # times their variance, to which the factors of outliers must reach
 _UNSEEN, _MOST_WILD = 1.5, 0.05  # outliers for each that is plain to see, and their share at most
 
 
@@ -275,7 +276,11 @@ def _noise(
         if screened and found.excess and len(data.shape) == 1 and not options.covariates:
             prior = dist.LogNormal(math.log(_NOISE[0] * found.excess), _NOISE[1])
         share = min(_UNSEEN * (wild + 1) / len(found.wild), _MOST_WILD) if wild else 0.0
-        likelihoods[name] = (Outliers(prior, share) if wild else Noise(prior)) if noisy else given
+        # A gamma factor reaches to a few times its variance. What it cannot, the trend would chase.
+        reach = math.exp(found.wild.max(initial=0)) / _REACH
+        far = dist.LogNormal(math.log(reach), 1.0) if reach > 1 else None
+        noise = Outliers(prior, share, far) if wild else Noise(prior)
+        likelihoods[name] = noise if noisy else given
         if noisy and isinstance(data, Events) and bins[name] is None and len(counts.cuts) == 1:
             bins[name] = _step(counts, periods)
     stated = any(value is not None for value in bins.values())

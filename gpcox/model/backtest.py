@@ -61,9 +61,10 @@ def backtest(
 ) -> Backtest:
     """Forecast each of the last `origins` stretches of `horizon` from the data before it.
 
-    Returns a row per forecast bin, with its `observed` count, the `expected` and `median` ones,
-    the predictive interval from `low` to `high`, and the `log_score`. `naive` is the count one
-    season earlier, or with no season the last one. Covariates are taken as known ahead.
+    Returns a row per forecast bin, with its `observed` count, the `expected` and `median` ones, the
+    predictive interval from `low` to `high`, and the `log_score`. `naive` is the count one season
+    earlier, or with no season the last one. Covariates are taken as known ahead. `model` is a
+    `CoxProcess`, `level` is that of the interval, and `options` go to its `fit`.
     """
     data, index = model.data, model.data.frame.time_for("A backtest")
     cuts, axis, place = data.cuts[index], data.frame.axes[index], index - len(data.cuts)

@@ -42,9 +42,9 @@ def cross_validate(model: CoxProcess, folds: Any = 10, **options: Any) -> Any:
     """Hold out each fold of bins in turn. Returns a table with each bin's `log_score`.
 
     `folds` is their number, or a label per bin (NaN for bins that are never held out). Given a
-    number, the folds are compact blocks if neighbouring bins are alike, and otherwise random.
-    The score is the log posterior predictive probability of the bin's count: higher is better.
-    `options` go to `fit`.
+    number, the folds are compact blocks if neighbouring bins are alike, and otherwise random. The
+    score is the log posterior predictive probability of the bin's count: higher is better.
+    `options` go to `fit`. `model` is a `CoxProcess` or its fit.
     """
     import pandas as pd
 
@@ -65,8 +65,8 @@ def cross_validate(model: CoxProcess, folds: Any = 10, **options: Any) -> Any:
 def compare(models: Mapping[str, Any], folds: Any = 5, **options: Any) -> Any:
     """Rank models, or their fits, by `cross_validate` on the same folds, the best first.
 
-    `difference` is the total log score less the best one's, and `se` is its standard error,
-    from the scatter between the folds.
+    `difference` is the total log score less the best one's, and `se` is its standard error, from
+    the scatter between the folds. `options` go to `cross_validate`.
     """
     import pandas as pd
 

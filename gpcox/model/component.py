@@ -239,7 +239,8 @@ class SpectralGP:
     def observe(self, name: str, log_rate: Array) -> Array:
         """The Cox process likelihood of the data, for a `log_rate` at `gp.points`.
 
-        Events are counted cell by cell. Under `Predictive`, the site draws new counts.
+        Events are counted cell by cell. Under `Predictive`, the site draws new counts. `name` is
+        that of the site.
         """
         if self._data is None or self._data.ranges is not None:
             raise ValueError("Build the SpectralGP on Events, or on Counts that are not censored.")
@@ -250,7 +251,10 @@ class SpectralGP:
 
     @in_float64
     def audit(self, name: str, samples: Mapping[str, Any]) -> list[str]:
-        """What the grid cannot hold of the length scales in posterior `samples`. `MGVI` asks."""
+        """What the grid cannot hold of the length scales in posterior `samples`. `MGVI` asks.
+
+        `name` is that of the field.
+        """
         sites = [f"{name}_{site}" for site in self._parameters.sites]
         if not sites or not samples.keys() >= set(sites):
             return []

@@ -53,7 +53,10 @@ class MGVI:
 
     @in_float64
     def init(self, rng_key: Array, *args: Any, **kwargs: Any) -> State:
-        """Bind the model's arguments, and start at the middle of the priors."""
+        """Bind the model's arguments, and start at the middle of the priors.
+
+        `rng_key`, `args` and `kwargs` are as for `run`.
+        """
         devices.require_jax()
 
         def doubled(value: Any) -> Any:
@@ -87,7 +90,11 @@ class MGVI:
         callback: Callable[[State], None] | None = None,
         **kwargs: Any,
     ) -> Result:
-        """Update until the Gaussian settles, at most `num_steps` times. `args` are the model's."""
+        """Update until the Gaussian settles, at most `num_steps` times. `args` are the model's.
+
+        So are `kwargs`. `rng_key` is a JAX key, `callback` gets each state, and `progress_bar`
+        shows the stage.
+        """
         state, converged = self.init(rng_key, *args, **kwargs), False
         losses: list[Any] = []
         with reporter("mgvi", progress_bar) as report:
@@ -113,7 +120,11 @@ class MGVI:
     def get_samples(
         self, rng_key: Array, state: State, num_samples: int, progress_bar: bool | None = None
     ) -> dict[str, np.ndarray]:
-        """Posterior draws of the latent and deterministic sites. It warns if they are in doubt."""
+        """Posterior draws of the latent and deterministic sites. It warns if they are in doubt.
+
+        There are `num_samples`, from the `state` that `run` or `update` gave. `rng_key` and
+        `progress_bar` are as for `run`.
+        """
         with reporter("mgvi", progress_bar) as report, cores.quiet():
             state = general.settled(self._density, state, self.newton_steps)[0]
             draws = general.sample(self._density, state, num_samples, _generator(rng_key), report)

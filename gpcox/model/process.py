@@ -163,10 +163,11 @@ class CoxProcess:
         progress: bool | None = None,
         max_iterations: int = 100,
     ) -> Posterior:
-        """Fit by "mgvi", "nuts", "joint-mgvi" or "map" (which gives one draw, the mode).
+        """Fit by the `method` "mgvi", "nuts", "joint-mgvi" or "map" (one draw, the mode).
 
-        By default there are 1,000 `draws`, or down to 100 on a large grid, and a progress bar
-        on a terminal or in a notebook. Elsewhere a long fit writes a line every ten seconds.
+        By default there are 1,000 `draws`, or down to 100 on a large grid, and a `progress` bar on
+        a terminal or in a notebook. Elsewhere a long fit writes a line every ten seconds. A `seed`
+        repeats its draws. `max_iterations` limits the Gaussian's updates on one grid.
         """
         posterior = fitting.fit(self._first, method, draws, seed, max_iterations, progress)
         if not posterior.diagnostics.ok:
@@ -175,13 +176,14 @@ class CoxProcess:
 
     @in_float64
     def prior(self, draws: int = 100, seed: int = 0) -> Posterior:
-        """Draws from the prior, which answer and plot like a fit."""
+        """Some `draws` from the prior, by a `seed`. They answer and plot like a fit."""
         return fitting.prior(self._prior_layout, draws, seed)
 
     def simulate(self, seed: int = 0) -> tuple[Any, Posterior]:
         """New data like the model's own, and the one prior draw that is their truth.
 
         With an observer they are `Counts`, and what it measured apart from those stays as it was.
+        Each `seed` gives another pair.
         """
         truth, new = self.prior(1, seed), dict[str, Data]()
         for number, source in enumerate(truth.sources):
@@ -203,7 +205,10 @@ class CoxProcess:
 
     @in_float64
     def whitened(self, seed: int = 0) -> Callable[[], None]:
-        """The same posterior as a NumPyro model that is nearly a standard normal, for `MCMC`."""
+        """The same posterior as a NumPyro model that is nearly a standard normal, for `MCMC`.
+
+        The `seed` is for the Gaussian fit that whitens it.
+        """
         with cores.quiet():
             best = Search(np.random.default_rng(seed), 100, precise=True).best(self._first)
         return view.whitened(best.layout, best.fit)

@@ -25,6 +25,7 @@ _SHAPES = (0.5, 1.0, 2.5)  # of a season, as its smoothness
 _HARMONICS = 64  # more add little evidence
 _STEPS = (8, 12)  # of Fisher scoring, and of coordinate descent within one
 _BEYOND = 2.0  # times Poisson's variance, from which the rest is well measured
+_FLOOR = 1e-3  # of Poisson's variance, so that counts that are all equal have a flat spectrum
 _WILD = 5.0  # sd; a normal goes this far once in two million
 
 
@@ -58,7 +59,7 @@ class Periodogram:
             abs(scipy.fft.rfftn(a, self.shape)) ** 2 for a in (mask * self.level, mask)
         )
         self.overlap = scipy.fft.irfftn(window, self.shape) / (mask**2).sum()
-        self.power = self.power.ravel()[1:] / (mask**2).sum()
+        self.power = self.power.ravel()[1:] / (mask**2).sum() + _FLOOR / expected.max()
         steps = [abs(np.fft.fftfreq(n, 1 / n)) for n in self.shape]
         self.lags = np.sqrt(functools.reduce(np.add.outer, [step**2 for step in steps]))
         count = 1 + int(math.log(_LONGEST * max(level.shape)) / math.log(_RATIO))

@@ -21,7 +21,7 @@ from gpcox.kernels.resolve import Domain, named, resolve
 from gpcox.observation import likelihoods
 from gpcox.observation.detection import Detection
 from gpcox.observation.likelihoods import Likelihood
-from gpcox.observation.noise import NAMED
+from gpcox.observation.noise import NAMED, Outliers
 from gpcox.observation.observers import Observer, Several
 from gpcox.observation.source import Source
 from gpcox.priors.parameters import Parameters
@@ -42,6 +42,7 @@ RESERVED = ("intercept", "latent", "counts", "expected", "chain", "draw", "bin",
 _SHARED_SCALE = (-1.0, 0.6)  # so it gets a log-normal prior
 _BESIDE_STEP = 0.2  # its mean beside a step to be found, which should take the largest change
 _BACKGROUND = (-2.0, 3.0)  # the mean and sd of its log share, which may be tiny but not over 1
+_ORDINARY = 0.95  # the share of the bins that are surely no outliers
 _DRIFT = (3, 0.5)  # a season keeps its shape for at least this many periods, with this sd in logs
 
 
@@ -103,14 +104,16 @@ def specify(data: Any, options: Options) -> Specification:
     fields = _fields(
         options, context, any(isinstance(t, Step) and t.unknown for t in terms.values())
     )
-    blocks = _levels(tallies, options.intercept, bool(options.triggering))
+    kinds = {name: _likelihood(options, name, inputs, data) for name, data in tallies.items()}
+    levels = {name: _level(data, kinds[name]) for name, data in tallies.items()}
+    blocks = _levels(levels, options.intercept, bool(options.triggering))
     for name, term in terms.items():
         blocks += term.blocks(name, context)
     by_bin = any(isinstance(c, covariates.PerBin) for b in blocks for c in b.covariates.values())
     sources = []
     for number, (name, counts) in enumerate(tallies.items()):
         prefix = f"{name}_" if number else ""
-        likelihood = _likelihood(options, name, inputs, counts).resolve(parameters, prefix)
+        likelihood = kinds[name].resolve(parameters, prefix)
         observers = _observers(own(options.observation, name, inputs), counts)
         blocks += [b for observer in observers for b in _unknowns(observer, prefix, context)]
         events = given if isinstance(given := inputs[name], Events) else None
@@ -185,19 +188,24 @@ def domain(frame: Frame, bounds: Sequence[tuple[float, float]]) -> Domain:
     )
 
 
-def _levels(binned: Mapping[str, Counts], intercept: Any, excited: bool) -> list[Block]:
+def _level(data: Counts, likelihood: Likelihood) -> float:
+    """The log of the mean rate, which outliers must not raise."""
+    counts, effort = data.rough_counts[data.informative], data.effort[data.informative]
+    if isinstance(likelihood, Outliers):
+        counts = np.minimum(counts, 1 + effort * np.quantile(counts / effort, _ORDINARY))
+    return math.log((counts.sum() + 0.5) / effort.sum())
+
+
+def _levels(levels: Mapping[str, float], intercept: Any, excited: bool) -> list[Block]:
     """The intercept, and each further data set's level beside the first's."""
-    own, *others = (
-        math.log((data.rough_counts.sum() + 0.5) / data.effort[data.informative].sum())
-        for data in binned.values()
-    )
+    own, *others = levels.values()
     automatic = (
         dist.Normal(own + _BACKGROUND[0], _BACKGROUND[1])
         if excited
         else dist.Normal(own, slope.LEVEL_SD)
     )
     blocks: list[Block] = [slope.level("intercept", automatic if intercept is None else intercept)]
-    for name, level in zip(list(binned)[1:], others):
+    for name, level in zip(list(levels)[1:], others):
         blocks.append(slope.level(f"{name}_level", dist.Normal(level - own, slope.LEVEL_SD), name))
     return blocks
 

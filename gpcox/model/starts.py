@@ -11,6 +11,7 @@ from gpcox.kernels.families import Stationary
 from gpcox.model import guesses
 from gpcox.model.layout import Layout
 from gpcox.model.specification import Specification
+from gpcox.observation.noise import Outliers
 from gpcox.priors.parameters import Slot
 from gpcox.priors.prior import Prior
 from gpcox.terms.gp import Field
@@ -26,12 +27,9 @@ def start(spec: Specification) -> tuple[np.ndarray, Layout]:
     priors, summands, data = spec.parameters.priors, spec.summands, spec.data
     t, leaves = np.zeros(len(priors)), summands[0].kernel.leaves() if summands else []
     alone = len(leaves) == 1 and all(summand.grouped for summand in summands[1:])
-    if (
-        alone
-        and spec.sources[0].cascade is None
-        and leaves[0].far(0) == DECAYS
-        and (guess := guesses.correlation(data))
-    ):
+    # The guess would take cascades and outliers for the GP's work.
+    plain = spec.sources[0].cascade is None and not isinstance(spec.sources[0].likelihood, Outliers)
+    if alone and plain and leaves[0].far(0) == DECAYS and (guess := guesses.correlation(data)):
         lengths = getattr(leaves[0], "lengthscale", None)
         found = zip(lengths, guess[1]) if type(lengths) is tuple else [(lengths, np.mean(guess[1]))]
         t = _set(priors, t, [(leaves[0].scale, guess[0]), *found])

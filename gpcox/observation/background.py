@@ -21,9 +21,10 @@ _CHANGE = 0.5  # the typical sd of a measured background's log rate from bin to 
 class Background(Observer):
     """A background of known `rate`, in the unit of the source's, or one that was measured.
 
-    `counts` are those of a region that holds only background, bin by bin. `ratio` is the
-    background that the data hold over that which those counts hold: a ratio of areas, say. A
-    measured background has a level, `background`, and varies about it from bin to bin.
+    `counts` are those of a region that holds only background, bin by bin. `ratio` is the background
+    that the data hold over that which those counts hold: a ratio of areas, say. A measured
+    background has a level, `background`, and varies about it from bin to bin. gpcox sets `effort`
+    from the data.
     """
 
     rate: Any = None

@@ -29,7 +29,8 @@ class Delay(Observer):
     `complete[d]` is the share of a bin's events that are reported within `d` further bins.
     `reports` is a table of when each event happened and when it was reported, with an optional
     third column of counts. The fitted delay may drift. The data are the counts as known at the end
-    of their last bin, and `posterior.nowcast()` gives what they will come to.
+    of their last bin, and `posterior.nowcast()` gives what they will come to. gpcox sets `age` and
+    `triangle` from the data.
     """
 
     complete: Any = None

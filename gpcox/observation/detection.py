@@ -23,6 +23,7 @@ class Detection(Observer):
 
     With `r = d / scale`, it is `exp(-r^2 / 2)` if "half-normal", `1 - exp(-r^-shape)` if
     "hazard-rate", and `exp(-r)` if "exponential". Parameters are numbers, priors, or left out.
+    `form` is one of those three names. gpcox sets `width` and `sightings` from the data.
     """
 
     form: str = static(default="half-normal")

@@ -21,13 +21,19 @@ from gpcox.priors.parameters import Parameters
 
 
 class Noise(NegativeBinomial):
-    """The negative binomial, with each bin's factor taken as a real part of its expected count."""
+    """The negative binomial, with each bin's factor taken as a real part of its expected count.
+
+    `dispersion` is the variance of that factor: a number, a NumPyro prior, or left out.
+    """
 
     automatic: ClassVar = {"dispersion": lambda: dist.LogNormal(math.log(0.02), 2.5)}
 
 
 class Outliers(Noise):
-    """`Noise`, where a share `outlier_share` of the bins have `outlier_dispersion` more of it."""
+    """`Noise`, where a share `outlier_share` of the bins have `outlier_dispersion` more of it.
+
+    `dispersion` is that of the other bins. Each is a number, a NumPyro prior, or left out.
+    """
 
     outlier_share: Any = None
     outlier_dispersion: Any = None

@@ -19,7 +19,7 @@ _PROBES = 16  # random vectors, which find a Jacobian's column norms to about a 
 
 
 class Several(NamedTuple):
-    """An unknown of `size` independent normals about 0. Their sd is a number or has a prior."""
+    """An unknown of `size` independent normals about 0. Their sd, `scale`, may have a prior."""
 
     size: int
     scale: Any

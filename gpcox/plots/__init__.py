@@ -1,4 +1,9 @@
-"""Figures. Each function takes a fit and matplotlib axes (or makes them), and returns the axes."""
+"""Figures. Each draws on the matplotlib axes `ax`, or on new ones, and returns them.
+
+`fit` is a `Posterior`, and `result` is its `check()`. `name` is that of a term, `group` picks one
+group, and `axis` one axis of the data. `window` is the part to show, and `time` the moment of a map
+in space and time.
+"""
 
 from gpcox.plots.effects import effect, when
 from gpcox.plots.fit import convergence, covariance, kernel, padded

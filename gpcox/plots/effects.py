@@ -16,7 +16,10 @@ _POINTS = 400
 
 
 def effect(fit: Answers, name: str, ax: Any = None, *, reference: Any = None) -> Any:
-    """A term's `posterior.effect`: intervals by level, a curve by value or in time, or a map."""
+    """A term's `posterior.effect`: intervals by level, a curve by value or in time, or a map.
+
+    It is over the average, or over a `reference` level or value.
+    """
     blocks = [fit.blocks[index] for index in effects.named(fit, name)]
     first, frame = blocks[0], fit.data.frame
     by_place = first.points is None and (len(blocks) > 1 or name not in fit.parameters)

@@ -95,7 +95,7 @@ def _scale(fit: Answers, values: np.ndarray) -> dict[str, Any]:
 
 
 def choropleth(fit: Any, ax: Any = None, *, show: str = "risk", group: Any = None) -> Any:
-    """Each region coloured by a column of `by_region`, such as "risk" or "exceedance"."""
+    """Each region coloured by the column `show` of `by_region`: "risk" or "exceedance", say."""
     import shapely
     from matplotlib.collections import PathCollection
     from matplotlib.path import Path
@@ -220,7 +220,7 @@ def relative_risk_map(
     time: Any = None,
     window: Any = None,
 ) -> Any:
-    """The rate of one group over that of another."""
+    """The rate of one `group` over that of the `reference` group."""
 
     def log_ratio(x: np.ndarray) -> np.ndarray:
         return np.log(fit.rate_at(x, group) / fit.rate_at(x, reference))
@@ -245,7 +245,10 @@ def component_map(fit: Answers, name: str, ax: Any, group: Any) -> Any:
 
 
 def residual_map(fit: Answers, checks: Any, ax: Any = None) -> Any:
-    """Observed less expected counts, smoothed, in standard deviations of the smoothed noise."""
+    """Observed less expected counts, smoothed, in standard deviations of the smoothed noise.
+
+    `checks` is what `fit.check()` gave.
+    """
     from scipy.ndimage import gaussian_filter
 
     data = fit.data

@@ -122,7 +122,7 @@ def rate(
     """The median and credible bands, over the `data` as "bars" or a "rug".
 
     `moving_average` is a number of bins, `simultaneous` the level of a band for the whole curve,
-    and `window` the span to show.
+    and `window` the span to show. `levels` are those of the bands.
     """
     ax = canvas(ax)
     x, values = _curve(fit, ax, group, window)
@@ -145,7 +145,7 @@ def trend(fit: Answers, ax: Any = None, *, group: Any = None) -> Any:
 
 
 def draws(fit: Answers, ax: Any = None, *, count: int = 12, group: Any = None) -> Any:
-    """Single draws of the rate, over the data."""
+    """A `count` of single draws of the rate, over the data."""
     ax = canvas(ax)
     x, values = _curve(fit, ax, group)
     _data(fit, ax, "bars", None, group)
@@ -157,14 +157,17 @@ def draws(fit: Answers, ax: Any = None, *, count: int = 12, group: Any = None) -
 
 
 def prior_draws(model: Any, ax: Any = None, *, count: int = 12, seed: int = 0) -> Any:
-    """Draws from a `CoxProcess`'s prior, on a log scale since they span decades."""
+    """Draws from a `CoxProcess`'s prior, on a log scale since they span decades.
+
+    `model` gives a `count` of them, by a `seed`.
+    """
     ax = canvas(ax)
     ax.set_yscale("log")
     return draws(model.prior(count, seed), ax, count=count)
 
 
 def versus(fit: Answers, other: Answers, ax: Any = None, *, group: Any = None) -> Any:
-    """One fit's bands against another's median: MGVI against MAP, say."""
+    """One fit's bands against the median of an `other`: MGVI against MAP, say."""
     ax = canvas(ax)
     x, values = _curve(fit, ax, group)
     _data(fit, ax, "bars", None, group)
@@ -213,7 +216,10 @@ def exceedance(fit: Answers, level: float, ax: Any = None, *, group: Any = None)
 
 
 def forecast(fit: Answers, future: Forecast, ax: Any = None, *, group: Any = None) -> Any:
-    """The recent counts per bin, continued by the bands of a forecast's counts."""
+    """The recent counts per bin, continued by the bands of a forecast's counts.
+
+    `future` is what `fit.forecast` gave.
+    """
     ax, index = canvas(ax), fit.data.frame.time_for("A forecast")
     axis, ahead = fit.data.frame.axes[index], midpoints(future.bins.cuts[index])
     values = future.counts.draws.reshape(fit.draws, -1, *future.bins.bin_shape)

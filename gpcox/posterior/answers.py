@@ -21,11 +21,7 @@ from gpcox.triggering import added
 
 
 class Answers(Fit):
-    """A `window` is written as for `Events`, and None in it stands for the data's own limit.
-
-    Without a `group`, an answer is for all groups together. `covariates` gives values in place of
-    the model's: for a scenario, or where the model's are not known.
-    """
+    """Their shared arguments are described with `Posterior`."""
 
     def rate_at(
         self, x: np.ndarray, group: Any = None, covariates: Covariates = None
@@ -94,7 +90,7 @@ class Answers(Fit):
         return effects.when(self, name)
 
     def relative_risk(self, group: Any, reference: Any, points: Any = None) -> Estimate:
-        """The rate of one group over that of another, by default all over the window."""
+        """The rate of one `group` over that of the `reference` group."""
         ratio = self.curve(points, group) / self.curve(points, reference)
         return dataclasses.replace(ratio, name=f"rate of {group} over {reference}", unit="times")
 
@@ -121,7 +117,10 @@ class Answers(Fit):
         return Estimate(growth, "growth rate", f"per {unit or 'unit'}")
 
     def doubling_time(self, at: Any = None, over: Any = None, group: Any = None) -> Estimate:
-        """At the `growth_rate`, and negative for halving. Use it only if that sign is clear."""
+        """At the `growth_rate`, and negative for halving. Use it only if that sign is clear.
+
+        `at` and `over` are as for `growth_rate`.
+        """
         growth = self.growth_rate(at, over, group)
         return Estimate(np.log(2) / growth.draws, "doubling time", f"{growth.unit[4:]}s")
 

@@ -65,7 +65,12 @@ def quantiles(draws: np.ndarray, levels: Any) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Estimate:
-    """Draws of one number (draws,) or of many (draws, ...), with the place of each in `coords`."""
+    """Draws of one number (draws,) or of many (draws, ...), with the place of each in `coords`.
+
+    It has a `name` and a `unit`, and if it is a time, the `axis` that turns it into dates. `mean`,
+    `sd` and `median` sum it up, and arithmetic works draw by draw. `level` is the probability of an
+    interval.
+    """
 
     draws: np.ndarray
     name: str
@@ -159,7 +164,7 @@ class Estimate:
         return dataclasses.replace(self, draws=100 * (self.draws - 1), unit=unit)
 
     def probability(self, above: Any) -> Any:
-        """The probability of exceeding a value."""
+        """The probability that it is `above` a value."""
         return (self.draws > (self.axis.encode([above]) if self.axis.dated else above)).mean(axis=0)
 
     def to_frame(self, level: float = 0.95) -> Any:

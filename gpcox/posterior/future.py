@@ -26,7 +26,10 @@ _WILD = 5  # times the median forecast
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Forecast:
-    """Some `bins`, with their `expected` counts and the `counts` that may be seen."""
+    """Some `bins`, with their `expected` counts and the `counts` that may be seen.
+
+    Its methods take a `group` and a `level` as those of a `Posterior` do.
+    """
 
     bins: Counts
     expected: Estimate

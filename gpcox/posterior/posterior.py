@@ -11,7 +11,18 @@ from gpcox.posterior.answers import Answers
 
 
 class Posterior(Answers):
-    """What `CoxProcess.fit` returns."""
+    """What `CoxProcess.fit` returns. `parameters` holds each parameter's draws by name.
+
+    `diagnostics` is the verdict on the computation, and `history` its iterations. `model`, `data`,
+    `events`, `draws`, `method` and `seed` say what was fitted, and how.
+
+    Its methods share some arguments. A `window` is written as for `Events`, and None in it stands
+    for the data's own limit. `points` are written as for `Events` too, and by default lie all over
+    the window. Without a `group`, an answer is for all groups together. `covariates` gives values
+    in place of the model's: for a scenario, or where the model's are not known. `name` is that of a
+    term, or of a data set. `level` is the probability of an interval, and another `seed` gives
+    other simulations.
+    """
 
     def summary(self) -> Any:
         """A pandas table of the free parameters."""
@@ -44,16 +55,20 @@ class Posterior(Answers):
     def to_raster(
         self, like: Any = None, level: float = 0.95, group: Any = None, time: Any = None
     ) -> Any:
-        """The rate and its band as an xarray Dataset, on the fit's cells or on a raster's.
+        """The rate and its band as an xarray Dataset, on the fit's cells or those of `like`.
 
-        A map in space and time is for one `time`, or else the average.
+        That is a raster, or its file. A map in space and time is for one `time`, or else the
+        average.
         """
         from gpcox.posterior import maps
 
         return maps.to_raster(self, like, level, group, time)
 
     def save_map(self, path: str | os.PathLike[str], **options: Any) -> None:
-        """Write `to_raster` as a GeoTIFF or `to_geopandas` as a GeoPackage, by the suffix."""
+        """Write `to_raster` as a GeoTIFF or `to_geopandas` as a GeoPackage, by the suffix.
+
+        `path` ends in .tif or .gpkg, and `options` go to that method.
+        """
         from gpcox.posterior import maps
 
         maps.write(self, Path(path), options)
@@ -110,13 +125,16 @@ class Posterior(Answers):
         return evidence.evidence(self)
 
     def plot(self, ax: Any = None, **options: Any) -> Any:
-        """The rate over time with its bands, or a map of its mean. Returns the axes."""
+        """The rate over time with its bands, or a map of its mean. Returns the axes.
+
+        It draws on `ax`, and `options` go to `plots.rate` or `plots.mean_map`.
+        """
         from gpcox import plots
 
         return (plots.rate if len(self.grid.shape) == 1 else plots.mean_map)(self, ax, **options)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one netCDF file, atomically, that `gpcox.load` and ArviZ both open."""
+        """Write one netCDF file to `path`, atomically, that `gpcox.load` and ArviZ both open."""
         from gpcox.files import netcdf
 
         netcdf.save(self, path)

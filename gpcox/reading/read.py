@@ -29,6 +29,7 @@ def read(source: Any, **options: Any) -> Events | Counts:
     `data.notes` say what was assumed.
 
     Args:
+        source: the path, or the table. The `options` follow.
         time: the column of dates or numbers, or a list such as year, month and day.
         x, y: the columns of a map. A table's own points need none.
         count: the column of counts, or a list with one for each series. A row is then a bin.

@@ -26,7 +26,7 @@ _VARIATION = 0.5  # the typical sd of a varying coefficient, for one sd of its c
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class GP(Term):
-    """A further Gaussian process, by default Matern 3/2: for one group or data set, say."""
+    """A further Gaussian process, say for one group. Its `kernel` is by default Matern 3/2."""
 
     kernel: Kernel | None = None
     only: Any = dataclasses.field(default=None, kw_only=True)

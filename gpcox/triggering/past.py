@@ -57,6 +57,16 @@ def surviving(times: np.ndarray, rates: np.ndarray, start: float, end: float) ->
     return early - late
 
 
+def watched(times: np.ndarray, rates: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+    """`surviving`, summed over any number of intervals: the same recursion, backwards in time."""
+
+    def born_before(limits: np.ndarray) -> np.ndarray:
+        later = decayed(-limits[::-1], np.ones((len(limits), 1)), rates, -times)[..., 0]
+        return np.searchsorted(-limits[::-1], -times)[:, None] - later
+
+    return (born_before(pairs[:, 1]) - born_before(pairs[:, 0])).clip(0)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Past:
     """One group's events in order of time, with any that were not watched."""
@@ -123,7 +133,7 @@ class Past:
 
     def reach(self, window: Window) -> np.ndarray:
         """The offspring in the window, (rates, knots * variances)."""
-        timely: Any = sum(surviving(self.times, self.rates, *pair) for pair in window.intervals[-1])
+        timely = watched(self.times, self.rates, window.intervals[-1])
         sized = self.shares[:, :, None] * self.inside(window)[:, None]
         return timely.T @ sized.reshape(len(timely), self.shares.shape[1] * len(self.sds))
 
