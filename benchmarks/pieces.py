@@ -226,10 +226,11 @@ def exact(name):
         mcmc = MCMC(sampler, num_warmup=500, num_samples=3000, progress_bar=False)
         mcmc.run(jax.random.key(0))
     draws, posterior = jax.tree.map(np.asarray, mcmc.get_samples()), {}
+    draws["expected"] = draws.get("expected_background", draws.get("expected"))
     draws["expected"] = draws["expected"][:, model.data.informative]
     for key in ["expected", *model.prior(1).free]:
         logs = key.endswith(
-            ("expected", "scale", "background", "dispersion", "drift", "smoothness")
+            ("expected", "scale", "background", "dispersion", "drift", "smoothness", "power")
         )
         values = np.log(draws[key]) if logs else draws[key]
         figures = [values.mean(0), values.std(0), *np.quantile(values, [0.025, 0.975], axis=0)]
@@ -242,7 +243,7 @@ def exact(name):
 
 def measures(name, method="mgvi"):
     fit = build(name).fit(method, progress=False)
-    expected = fit.collect(fit.expected(fit.data.informative))
+    expected = fit.collect(fit.background.expected(fit.data.informative))
     return references.measures(json.loads(STORE.read_text())[name], expected, fit.parameters)
 
 

@@ -22,7 +22,7 @@ def run(page: Path, folder: Path) -> int:
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ["recipes.md", "kernels.md"]:
+    for name in sys.argv[1:] or ["tutorial.md", "recipes.md", "kernels.md"]:
         with tempfile.TemporaryDirectory() as scratch:
             run(ROOT / "docs" / name, Path(scratch))
             for figure in Path(scratch).glob("*.png"):

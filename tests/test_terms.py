@@ -36,7 +36,7 @@ def test_each_piece_meets_long_nuts(name):
 def test_the_engine_numpyro_and_the_answers_evaluate_one_model(name, x64, tmp_path):
     model = pieces.build(name)
     model.prior(1).save(tmp_path / "prior.nc")
-    draw, graph = gpcox.load(tmp_path / "prior.nc"), model._prior_layout.model
+    draw, graph = gpcox.load(tmp_path / "prior.nc").background, model._prior_layout.model
     rng = np.random.default_rng(0)
     t, latents = (rng.standard_normal(n) for n in (len(graph.priors), graph.traits.size))
     scale, expected = graph.amplitude(t, graph.spectra(t)), draw.collect(draw.expected())[0]
@@ -51,7 +51,7 @@ def test_the_engine_numpyro_and_the_answers_evaluate_one_model(name, x64, tmp_pa
     fields = [part[0] for b, part in zip(draw.blocks, draw.parts) if not hasattr(b.basis, "names")]
     sites |= {"latent" + f"_{i + 1}" * (i > 0): part for i, part in enumerate(fields)}
     trace = handlers.trace(handlers.substitute(model, sites)).get_trace()
-    np.testing.assert_allclose(trace["expected"]["value"], expected)
+    np.testing.assert_allclose(trace.get("expected_background", trace.get("expected"))["value"], expected)
     if not draw.sources[0].observers:  # as if the data's bins were new ones
         again = draw.collect(draw.rates(draw.data.replace()))[0] * draw.data.effort
         np.testing.assert_allclose(again, expected)
@@ -270,7 +270,7 @@ def test_detection_recovers_the_density(form, chance, rng):
     data = Counts.on_transects(
         points, abs(points[:, 1]), [shapely.LineString([(0, 0), (10, 0)])], width=1
     )
-    fit = CoxProcess(data, False, observation=gpcox.Detection(form)).fit()
+    fit = CoxProcess(data, False, observation=gpcox.Detection(form)).fit(draws=300)
     assert covers(fit.mean_rate(), 200) and fit.mean_rate().sd < 20
     assert covers(gpcox.Estimate(fit.parameters["detection_scale"], ""), 0.4)
     assert fit.expected_counts().sum(axis=1).mean() == pytest.approx(len(points), rel=0.01)

@@ -209,3 +209,11 @@ def test_it_is_added_only_where_it_is_clear(rng):
 def test_mistakes_are_named(options, message, rng):
     with pytest.raises(ValueError, match=message):
         CoxProcess(Events(rng.random(30)), triggering=Triggering(**options))
+
+
+def test_events_at_one_instant_count_as_triggered(rng):
+    times = rng.uniform(0, 400, 400)
+    fit = CoxProcess(Events(np.r_[times, times[:40]], (0, 400)), False, triggering=Triggering())
+    fit = fit.fit(draws=200)
+    second = np.diff(fit.events.x[:, 0], prepend=-1) == 0
+    assert fit.background_probability()[second].mean() < fit.background_probability().mean() - 0.05

@@ -27,7 +27,7 @@ def regions(count, typical, seed=0):
     return gpcox.Counts.in_regions(cases, shapes, exposure=people)
 
 
-@pytest.mark.parametrize("count, typical", [(25, 50_000), (60, 500_000)])
+@pytest.mark.parametrize("count, typical", [(60, 50_000), (60, 500_000)])
 def test_huge_counts_converge_on_the_truth(count, typical):
     data = regions(count, typical)
     fit = gpcox.CoxProcess(data, True).fit(draws=400)

@@ -192,12 +192,15 @@ class Events:
         dated = any(axis.dated for axis in self.frame.axes)
         return table if dated else np.column_stack(list(table.values()))
 
-    def spread(self) -> Events:
-        """The events moved evenly within their recording step, so that ties make no spikes."""
-        if not any(self.ticks):
+    def spread(self, untie: bool = False) -> Events:
+        """The events moved evenly within their recording step, so that ties make no spikes.
+
+        With `untie`, no two share a time even if there is no such step.
+        """
+        if not (untie or any(self.ticks)):
             return self
         own = (self.member, self.window, self.trials, self.marks)
-        spread = Events.exact(self, precision.spread(self), *own)
+        spread = Events.exact(self, precision.spread(self, untie), *own)
         spread.unwatched = self.unwatched
         return spread
 

@@ -8,6 +8,7 @@ from gpcox.data.axes import Axis, Frame
 from gpcox.data.windows import Window, bin_index, slack
 
 _CALENDAR = {"Y": "1 year", "M": "1 month", "D": "1 day", "h": "1 hour", "m": "1 minute"}
+_SHORT_GAP = 0.25  # the quantile of the gaps over which a tie is spread
 
 
 def tick(axis: Axis, x: np.ndarray) -> str | float | None:
@@ -75,7 +76,20 @@ def include_last_step(window: Window, frame: Frame, x: np.ndarray, ticks: Any) -
     return Window(tuple(intervals), window.polygon)
 
 
-def spread(events: Any) -> np.ndarray:
+def _untied(times: np.ndarray, end: float) -> np.ndarray:
+    """Events at one instant came too quickly to tell apart. This puts them a short gap apart."""
+    values, home = np.unique(times, return_inverse=True)
+    if len(values) in (1, len(times)):
+        return times
+    gaps = np.diff(values, append=end)
+    shifts = np.minimum(gaps, np.quantile(gaps[:-1], _SHORT_GAP))[home]
+    order = np.argsort(home, kind="stable")
+    rank = np.empty(len(times))
+    rank[order] = np.arange(len(times)) - np.searchsorted(home[order], home[order])
+    return times + shifts * rank / np.bincount(home)[home]
+
+
+def spread(events: Any, untie: bool) -> np.ndarray:
     """Each event at a seeded random place within its step, and within the window."""
     rng, x = np.random.default_rng(0), events.x.copy()
     for i, (axis, step) in enumerate(zip(events.frame.axes, events.ticks)):
@@ -90,6 +104,8 @@ def spread(events: Any) -> np.ndarray:
         # An event dated at the very end of the window has only the step before it.
         start = np.where(end - start < 1e-6 * width, np.maximum(end - width, pairs[home, 0]), start)
         x[:, i] = start + (end - start) * rng.random(len(x))
-    if events.window.polygon is not None:
+    if untie and (time := events.frame.time) is not None and events.ticks[time] is None:
+        x[:, time] = _untied(x[:, time], events.window.bounds[time][1])
+    if untie or events.window.polygon is not None:
         return np.where(events.window.contains(x)[:, None], x, events.x)
     return x

@@ -22,6 +22,7 @@ class Tuning(NamedTuple):
     spread: np.ndarray
     trial: Any = None  # after a lengthening: the old length, the slowest quantity and its jumps
     fixed: bool = False  # whether longer trajectories have proved of no use
+    longest: float = settings.LONGEST_STEP  # of the step
 
 
 def init(t: np.ndarray, covariance: np.ndarray, target: float) -> Tuning:
@@ -33,7 +34,7 @@ def after_step(tuning: Tuning, acceptance: float, gain: float) -> Tuning:
     """Rejections grow as the square of the step. It shrinks more readily than it grows."""
     gain = settings.COLLAPSE[1] if acceptance < settings.COLLAPSE[0] else gain
     error = np.clip(math.log((1 - tuning.target) / (1.002 - acceptance)) / 2, *settings.STEP_CHANGE)
-    return tuning._replace(step=min(tuning.step * math.exp(gain * error), settings.LONGEST_STEP))
+    return tuning._replace(step=min(tuning.step * math.exp(gain * error), tuning.longest))
 
 
 def after_window(tuning: Tuning, t: np.ndarray) -> Tuning:
@@ -70,10 +71,13 @@ def afresh(tuning: Tuning) -> Tuning:
     return Tuning(settings.FIRST_STEP, settings.FIRST_LENGTH, *tuning[2:5])
 
 
-def stricter(tuning: Tuning, acceptance: float) -> Tuning:
-    """A chain that sticks or diverges in the neck of a funnel needs shorter steps."""
-    target = min(1 - (1 - max(tuning.target, acceptance)) / 3, settings.MOST_ACCEPTANCE)
-    return tuning._replace(target=target, step=tuning.step / math.sqrt(3))
+def stricter(tuning: Tuning) -> Tuning:
+    """A chain that sticks or diverges in the neck of a funnel needs shorter steps.
+
+    A higher acceptance would be a poor aim, since the table's errors may put it out of reach.
+    """
+    step = tuning.step / settings.SHORTER
+    return tuning._replace(step=step, longest=step)
 
 
 def settled(old: np.ndarray, new: np.ndarray, named: int) -> bool:

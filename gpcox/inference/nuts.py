@@ -69,7 +69,7 @@ def sample(
         if rough and retunes < settings.RETUNES and left > settings.RETUNE_ROOM:
             # Draws under another tuning would be of another chain, so these count as warm-up.
             tuning = adaptation.after_window(tuning, trace[..., :free])
-            tuning = chains.adopt(adaptation.stricter(tuning, rates.mean()))
+            tuning = chains.adopt(adaptation.stricter(tuning))
             run, retunes, length = run.emptied(), retunes + 1, first
         elif shortfall > 1:
             length = math.ceil(length * min(np.clip(1.1 * shortfall, *settings.GROWTH), 1 + left))

@@ -90,7 +90,7 @@ def rounds(
         chains.rescue(stuck := ~infos.moved.any(axis=1) & infos.diverging.any(axis=1))
         allowed = settings.DIVERGENCES * (settings.EARLY_DIVERGENCES if before is None else 1)
         if infos.diverging[~stuck].sum() > allowed * infos.diverging.size:
-            longer = adaptation.stricter(longer, rate)
+            longer = adaptation.stricter(longer)
         tuning = chains.adopt(adaptation.after_window(longer, trace[:, length // 2 :, :free]))
         length = first if retuned or before is None else math.ceil(length * settings.GROWTH[0])
         run, before = run.emptied(), trace

@@ -39,7 +39,8 @@ _EVENT_BINS = 4  # per event, in which their clumping is sought
 # Log-normal priors: the median, and the sd in logs. Lengths are in windows.
 _TREND = ((0.5, 1.0), (0.6, 0.5))  # scale and length: it outlasts a forecast, and may bend
 _SHORT = ((0.3, 1.3), (1 / 30, 1.0))
-_BENEATH = ((0.3, 0.8), _TREND[1])  # a trend under triggering, which explains much of the change
+_BENEATH = ((0.3, 0.8), (0.4, 1.3))  # the one curve under triggering, which explains much change
+_CHANGES = (0.25, 0.7)  # how long a change to the map lasts
 _REGIONAL = (-1.4, 1.2)  # logit-normal, from a region's width to half the map's
 # A rough term can pass for noise, and leave the dispersion free to wander towards 0. So where the
 # bins' scatter is well measured, the dispersion's prior is this share of it.
@@ -155,7 +156,11 @@ def _kernel(
         space = tuple(axis for axis in range(ndim) if axis != time)
         size = dist.LogNormal(math.log(_SHORT[0][0]), _SHORT[0][1])
         kernel += Matern32(lengthscale=lasting, dims=space, name="map")
-        kernel = kernel + Matern32(size, name="interaction") if changing else kernel
+        # As a product, its parameters act one by one, which makes the chains far quicker.
+        lasts = dist.LogNormal(math.log(_CHANGES[0] * span), _CHANGES[1])
+        changes = Matern32(size, lasting, dims=space, name="interaction")
+        changes *= Matern32(1.0, lasts, dims=(time,), name="interaction_time")
+        kernel = kernel + changes if changing else kernel
     return kernel
 
 

@@ -37,7 +37,7 @@ def _fitted(rates: sparse.csr_array, totals: np.ndarray) -> float:
 def is_clear(events: Events, periods: Sequence[float]) -> bool:
     if len(events.frame.axes) > 1 or events.trials > 1 or len(events) < _FEWEST:
         return False
-    events, axis = events.spread(), events.frame.axes[0]
+    events, axis = events.spread(untie=True), events.frame.axes[0]
     group = int(np.bincount(events.member).argmax())
     times, (start, end) = events.x[events.member == group, 0], events.window.bounds[0]
     if len(times) > _MOST:

@@ -137,7 +137,7 @@ def _excited(source: Source, triggering: Any, parameters: Parameters) -> Source:
     plain = source.events is None or type(source.likelihood) is likelihoods.Poisson
     if source.observers or not plain:
         raise ValueError("Triggering takes no observation=, and for Events no other likelihood=.")
-    data = source.data if source.events is None else source.events.spread()
+    data = source.data if source.events is None else source.events.spread(untie=True)
     return dataclasses.replace(
         source, cascade=Cascade.of(data, triggering.resolve(data, parameters))
     )

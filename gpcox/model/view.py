@@ -17,6 +17,7 @@ from gpcox.inference.joint import JointMGVI
 from gpcox.inference.problem import Draws, Report
 from gpcox.inference.whitening import Whitening
 from gpcox.model.layout import Layout
+from gpcox.observation.source import Source
 from gpcox.priors.parameters import bind
 from gpcox.terms import slope
 from gpcox.terms.bases import Scalars
@@ -28,6 +29,10 @@ def latent_site(index: int) -> str:
 
 def white(name: str, size: int) -> Array:
     return numpyro.sample(name, dist.Normal().expand([size]).to_event(1))
+
+
+def _mean_site(source: Source) -> str:
+    return source.prefix + ("expected" if source.cascade is None else "expected_background")
 
 
 def _sites(layout: Layout) -> list[list[str]]:
@@ -75,7 +80,7 @@ def sample_counts(layout: Layout, observe: bool) -> None:
             shape = eta.shape if flat else bins.shape
             if not number:
                 mean *= bins.effort.ravel() > 0
-                numpyro.deterministic(source.prefix + "expected", mean.reshape(bins.shape))
+                numpyro.deterministic(_mean_site(source), mean.reshape(bins.shape))
             seen = measurement.observed.reshape(shape) > 0
             mean = (
                 jnp.where(seen | (not observe), mean.reshape(shape), 1) + jnp.finfo(eta.dtype).tiny
@@ -102,7 +107,7 @@ def whitened(layout: Layout, fit: Gaussian) -> Callable[[], None]:
         values = table.table(problem.values(point.t)) | _scalars(layout, parts)
         for name in [*table.free(), *names]:
             numpyro.deterministic(name, values[name])
-        numpyro.deterministic("expected", jnp.exp(eta[: len(watched)]) * watched)
+        numpyro.deterministic(_mean_site(layout.spec.sources[0]), jnp.exp(eta[: len(watched)]) * watched)
 
     return model
 

@@ -152,7 +152,8 @@ def _rescaled_gaps(fit: Fit) -> np.ndarray | None:
     """Measured in expected events, a Poisson process has standard exponential gaps."""
     if fit.events is None or not (fit.cascade or (len(fit.grid.shape) == 1 and fit.pointwise)):
         return None
-    events, (rates, cells) = fit.events.spread(), fit.cell_rates()
+    events = fit.events.spread() if fit.cascade is None else fit.cascade.data
+    rates, cells = fit.cell_rates()
     clock, gaps = events.window.elapsed(-1, fit.grid.edges[-1]), []
     expected = (fit.average(rates) * cells.mass).reshape(cells.rows, -1, len(clock) - 1).sum(axis=1)
     for group, own in enumerate(expected * events.trials):

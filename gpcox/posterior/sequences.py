@@ -40,7 +40,7 @@ def score(fit: Fit, later: Events) -> float:
         fit.cascade is not None or (fit.data.weighted and fit.data.density is None)
     ):
         raise ValueError("These counts' rate holds only bin by bin. Use gpcox.backtest.")
-    later = reframe("to be scored", later, fit.data.frame).spread()  # type: ignore[union-attr]
+    later = reframe("to be scored", later, fit.data.frame).spread(fit.cascade is not None)  # type: ignore[union-attr]
     later = Events.exact(fit.data, later.x, later.member, later.window, later.trials, later.marks)
     whole = Counts.blank(fit.data, list(np.array(later.window.bounds)), later.window)
     total = fit.average(fit.background.rates(whole)).sum() * whole.mass.sum() * later.trials
@@ -74,7 +74,7 @@ def background_probability(fit: Fit) -> np.ndarray:
         return background / (background + triggered)
 
     # The cascade's events were sorted again, once they were spread over their recording step.
-    spread = precision.spread(fit.events)
+    spread = precision.spread(fit.events, untie=True)
     keys = (fit.events.member, *spread.T[::-1])
     marks = [] if fit.events.marks is None else [-fit.events.marks]
     return fit.average(chance)[np.argsort(np.lexsort((*marks, *keys)))]
