@@ -82,7 +82,7 @@ def transforms(_, name):
     scipy.fft.rfftn, start = counted, time.process_time()
     fit = model.fit(draws=100, progress=False)
     numbers, seconds = np.sum(calls, axis=0)
-    return numbers / fit.field.bases[-1].size / 100, seconds / (time.process_time() - start)
+    return numbers / fit.blocks[-1].basis.size / 100, seconds / (time.process_time() - start)
 
 
 def recovery(_, name):

@@ -18,6 +18,7 @@ START = time.perf_counter()
 import forecasts  # noqa: E402
 import numpy as np  # noqa: E402
 import pandas as pd  # noqa: E402
+import simulate  # noqa: E402
 
 import gpcox  # noqa: E402
 
@@ -104,12 +105,8 @@ def related(data, series, count=500):
 
 
 def cube(data, series):
-    x, y, t = np.meshgrid(*(np.linspace(0, 1, n) for n in (128, 128, 64)), indexing="ij")
-    level = (
-        np.sin(9 * x) * np.cos(7 * y) + 0.5 * np.sin(5 * t) + 0.3 * np.sin(12 * x + 9 * t - 8 * y)
-    )
-    counts = np.random.default_rng(0).poisson(np.exp(level))
-    return gpcox.Counts(counts, tuple(np.linspace(0, 1, n + 1) for n in counts.shape)), {}
+    counts = simulate.problem((128, 128, 64), 5, 5)["counts"]
+    return gpcox.Counts(counts, tuple(np.arange(n + 1.0) for n in counts.shape)), {}
 
 
 JOBS = [influenza, births, sids, glasgow, commits, trees, districts, glasgow_years, polygons]

@@ -153,3 +153,11 @@ def test_a_long_fit_writes_lines_to_a_pipe(monkeypatch, capsys):
     model.fit(draws=100)
     text = capsys.readouterr().err
     assert "approximating" in text and "exact step" in text and "\r" not in text
+
+
+def test_the_ends_of_a_smooth_series_are_outliers_only_if_they_break_off(rng):
+    weeks = pd.date_range("2020", periods=157, freq="7D")
+    counts = rng.poisson(30_000 * np.exp(0.5 * np.sin(np.arange(156) / 8.3)))
+    assert "outliers" not in CoxProcess(Counts(counts, weeks)).found
+    counts[-1] //= 2
+    assert "outliers" in CoxProcess(Counts(counts, weeks)).found

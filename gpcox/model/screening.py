@@ -104,12 +104,16 @@ class Periodogram:
         and larger than its neighbours', which it would drag along. Otherwise 0.
         """
         inverse, size = 1 / np.r_[spectrum[0], spectrum], len(self.level)
-        # A gap takes its neighbours' level, and a mirror image keeps the ends from jumping.
         seen, after = self.weights > 1e-9, (self.shape[0] - size) // 2
-        level = np.interp(np.arange(size), np.flatnonzero(seen), self.level[seen])
-        level = np.pad(level, (self.shape[0] - size - after, after), "reflect")
-        misses = scipy.fft.irfft(scipy.fft.rfft(level) * inverse, len(level)) / inverse.mean()
-        misses = misses[-size - after : -after] * seen
+        level = np.interp(np.arange(size), np.flatnonzero(seen), self.level[seen])  # fills gaps
+        # Past each end, a mirror image suits a rough series, and going straight on a smooth one.
+        widths, straight = (self.shape[0] - size - after, after), level.copy()
+        straight[[0, -1]] = 2 * level[[1, -2]] - level[[2, -3]]
+        straight = np.pad(straight, widths, "reflect", reflect_type="odd")
+        straight[widths[0] : -after] = level
+        both = scipy.fft.rfft([np.pad(level, widths, "reflect"), straight]) * inverse
+        both = scipy.fft.irfft(both, len(straight))[:, widths[0] : -after] / inverse.mean()
+        misses = np.choose(abs(both).argmin(axis=0), both) * seen
         usual = (np.median(abs(misses[seen])) / 0.6745) ** 2
         larger = self.counts * np.exp(np.clip(-misses, 0, 20))
         scores = abs(misses) / np.sqrt(np.maximum(usual, 1 / (larger + 0.5)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.scipy.special
@@ -27,6 +27,18 @@ def _special(x: Array) -> Any:
 
 def _log_gamma(x: Array) -> Array:
     return _special(x).gammaln(x)
+
+
+def _rising(function: Any, counts: Array, size: Array) -> Array:
+    """`function(counts + size) - function(size)`. Small counts repeat, so they are looked up."""
+    if namespace(counts, size) is not np:
+        return function(counts + size) - function(size)
+    kind, size, whole = np.result_type(counts, size), np.asarray(size, float), np.asarray(counts, int)
+    shared = whole.ndim == 1 and size.shape[-1:] == (1,)
+    if shared and whole.max() < whole.size / 2 and (whole == counts).all():
+        table = function(np.arange(whole.max() + 1) + size) - function(size)
+        return table.astype(kind).take(whole, -1)
+    return (function(counts + size) - function(size)).astype(kind)
 
 
 def _logistic(x: Array) -> Array:
@@ -177,7 +189,7 @@ class NegativeBinomial(Likelihood):
     def energy(self, counts: Array, eta: Array) -> Array:
         xp, size = namespace(counts, eta, self), 1 / self.dispersion
         odds = eta - xp.log(size)
-        rising = _log_gamma(counts + size) - _log_gamma(size)
+        rising = _rising(_log_gamma, counts, size)
         return (counts + size) * xp.log1p(xp.exp(odds)) - rising - counts * odds
 
     def log_density(self, counts: Array, eta: Array) -> Array:
@@ -192,11 +204,15 @@ class NegativeBinomial(Likelihood):
         return mean / (1 + self.dispersion * mean)
 
     def slopes(self, counts: Array, eta: Array) -> tuple[Array, Iterable[Array]]:
-        xp, size, digamma = namespace(eta, self), 1 / self.dispersion, _special((eta, self)).digamma
-        mean = xp.exp(eta)
-        score = (counts - mean) / (1 + self.dispersion * mean)
-        rising = digamma(counts + size) - digamma(size)
-        return score, [(rising - xp.log1p(self.dispersion * mean)) * size**2 - score * size]
+        xp, dispersion = namespace(eta, self), self.rounded(eta).dispersion
+        mean, size = xp.exp(eta), 1 / dispersion
+        score = (counts - mean) / (1 + dispersion * mean)
+        rising = _rising(_special((eta, self)).digamma, counts, size)
+        return score, [(rising - xp.log1p(dispersion * mean)) * size**2 - score * size]
+
+    def rounded(self, eta: Array) -> Self:
+        """In the precision of `eta`. That will do for slopes, which only steer the chains."""
+        return jax.tree.map(lambda value: namespace(eta, value).asarray(value, eta.dtype), self)
 
     def moments(self, mean: Array) -> tuple[Array, Array]:
         return mean, mean * (1 + self.dispersion * mean)

@@ -86,8 +86,9 @@ class Outliers(Noise):
         return (counts - mean) * self._shrinkage(counts, eta, mean)
 
     def slopes(self, counts: Array, eta: Array) -> tuple[Array, Iterable[Array]]:
-        (ordinary, odd), share = self.chances(counts, eta), self.outlier_share
-        (score, (usual,)), (other, (wild,)) = (p.slopes(counts, eta) for _, p in self.parts())
+        own = self.rounded(eta)
+        (ordinary, odd), share = own.chances(counts, eta), own.outlier_share
+        (score, (usual,)), (other, (wild,)) = (p.slopes(counts, eta) for _, p in own.parts())
         slopes = [ordinary * usual + odd * wild, ordinary / (1 - share) - odd / share, odd * wild]
         return ordinary * score + odd * other, slopes
 

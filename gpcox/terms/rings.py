@@ -7,6 +7,7 @@ import numpy as np
 
 from gpcox.backend.arrays import Array, Module, cut, fft, namespace, pad, sparse_product, static
 
+_SHORT = (160, 512)  # nodes and cells, up to which one dense product is the quickest
 _BLOCK = 8  # nodes interpolated by one matrix product
 
 
@@ -32,6 +33,16 @@ def _kept(size: int, stride: int, cubic: bool) -> np.ndarray:
     share, angle = (np.arange(min(stride, 16)) / min(stride, 16))[:, None], np.fft.fftfreq(size)
     wave = sum(w * np.exp(2j * np.pi * angle * node) for node, w in taps(share, cubic).items())
     return np.sqrt(np.mean(abs(wave) ** 2, axis=0))
+
+
+@functools.lru_cache(64)
+def _dense(size: int, cells: int, stride: int, cubic: bool) -> np.ndarray:
+    """The matrix to all cells from all nodes."""
+    left, offset = np.divmod(np.arange(cells), stride)
+    matrix = np.zeros((cells, size))
+    for node, weights in taps(offset / stride, cubic).items():
+        matrix[range(cells), (left + node) % size] += weights
+    return matrix
 
 
 def _multiply(matrix: np.ndarray, x: Array, axis: int) -> Array:
@@ -112,10 +123,17 @@ class Padded(Ring):
         return _kept(self.size, self.stride, self.cubic)
 
     @property
+    def _matrix(self) -> np.ndarray | None:
+        short = self.stride > 1 and self.size <= _SHORT[0] and self.cells <= _SHORT[1]
+        return _dense(self.size, self.cells, self.stride, self.cubic) if short else None
+
+    @property
     def _blocks(self) -> int:
         return -(-self.cells // (_BLOCK * self.stride))
 
     def to_cells(self, values: Array, axis: int) -> Array:
+        if (matrix := self._matrix) is not None:
+            return _multiply(matrix, values, axis)
         if self.stride > 1:
             near = _BLOCK * np.arange(self._blocks)[:, None] + np.arange(-1, _BLOCK + 2)
             values = values.take(near % self.size, axis)
@@ -126,6 +144,8 @@ class Padded(Ring):
     def from_cells(self, values: Array, axis: int) -> Array:
         if self.stride == 1:
             return pad(values, axis, 0, self.size - self.cells)
+        if (matrix := self._matrix) is not None:
+            return _multiply(matrix.T, values, axis)
         width = _BLOCK * self.stride
         values = pad(values, axis, 0, self._blocks * width - self.cells)
         values = _regroup(values, axis, axis, self._blocks, width)

@@ -8,6 +8,7 @@ window. So a season needs no padding, and has at most one latent for each bin.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from typing import Any, Self
 
@@ -94,6 +95,12 @@ class Repeating(OnGrid):
         return self.replace(basis=basis.replace(to_cells=basis.reader(stage, clock[1:], stages)))
 
 
+@functools.cache
+def _cosines(stages: int) -> np.ndarray:
+    orders = np.arange(stages)
+    return np.cos(math.pi * np.outer(orders + 0.5, orders) / stages) * np.sqrt(1 + (orders > 0))
+
+
 class Harmonics(Basis):
     """A shape for each of a few stages of the window, with straight lines between them."""
 
@@ -132,9 +139,7 @@ class Harmonics(Basis):
         return spectrum[..., 1 : 1 + self.sizes[0], None] * self._harmonics(spectrum)[..., None, :]
 
     def _cosines(self, like: Array) -> np.ndarray:
-        orders = np.arange(self.sizes[0])
-        waves = np.cos(math.pi * np.outer(orders + 0.5, orders) / len(orders))
-        return (waves * np.sqrt(1 + (orders > 0))).astype(like.dtype)
+        return _cosines(self.sizes[0]).astype(like.dtype)
 
     def _shapes(self, coefficients: Array) -> Array:
         return self._cosines(coefficients) @ hartley(coefficients, 1)

@@ -73,6 +73,9 @@ class Torus(Basis):
 
     def _marginal(self, values: Array) -> Array:
         flat = tuple(axis for axis, ring in enumerate(self.rings, -len(self.rings)) if ring is None)
+        if flat == (-1,):  # a product with ones is much the quickest sum over a short last axis
+            ones = np.ones(values.shape[-1], values.dtype)
+            return (values.reshape(-1, len(ones)) @ ones).reshape(values.shape[:-1])
         return values.sum(flat) if flat else values
 
     def transpose(self, values: Array) -> Array:
