@@ -269,4 +269,6 @@ def test_a_dated_raster_holds_from_each_date_on():
 def test_one_wild_count_moves_neither_the_rate_nor_the_forecast(usual, wild, rng):
     counts = np.insert(rng.poisson(usual, 49), 20, wild)
     fit = CoxProcess(Counts(counts, EDGES[:51])).fit(draws=100)
-    np.testing.assert_allclose(np.median(fit.rate([20.5, 55]), axis=0), np.delete(counts, 20).mean(), rtol=0.25)
+    np.testing.assert_allclose(
+        np.median(fit.rate([20.5, 55]), axis=0), np.delete(counts, 20).mean(), rtol=0.25
+    )

@@ -51,7 +51,9 @@ def test_the_engine_numpyro_and_the_answers_evaluate_one_model(name, x64, tmp_pa
     fields = [part[0] for b, part in zip(draw.blocks, draw.parts) if not hasattr(b.basis, "names")]
     sites |= {"latent" + f"_{i + 1}" * (i > 0): part for i, part in enumerate(fields)}
     trace = handlers.trace(handlers.substitute(model, sites)).get_trace()
-    np.testing.assert_allclose(trace.get("expected_background", trace.get("expected"))["value"], expected)
+    np.testing.assert_allclose(
+        trace.get("expected_background", trace.get("expected"))["value"], expected
+    )
     if not draw.sources[0].observers:  # as if the data's bins were new ones
         again = draw.collect(draw.rates(draw.data.replace()))[0] * draw.data.effort
         np.testing.assert_allclose(again, expected)

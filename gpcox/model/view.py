@@ -107,7 +107,9 @@ def whitened(layout: Layout, fit: Gaussian) -> Callable[[], None]:
         values = table.table(problem.values(point.t)) | _scalars(layout, parts)
         for name in [*table.free(), *names]:
             numpyro.deterministic(name, values[name])
-        numpyro.deterministic(_mean_site(layout.spec.sources[0]), jnp.exp(eta[: len(watched)]) * watched)
+        numpyro.deterministic(
+            _mean_site(layout.spec.sources[0]), jnp.exp(eta[: len(watched)]) * watched
+        )
 
     return model
 

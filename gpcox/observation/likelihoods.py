@@ -33,7 +33,11 @@ def _rising(function: Any, counts: Array, size: Array) -> Array:
     """`function(counts + size) - function(size)`. Small counts repeat, so they are looked up."""
     if namespace(counts, size) is not np:
         return function(counts + size) - function(size)
-    kind, size, whole = np.result_type(counts, size), np.asarray(size, float), np.asarray(counts, int)
+    kind, size, whole = (
+        np.result_type(counts, size),
+        np.asarray(size, float),
+        np.asarray(counts, int),
+    )
     shared = whole.ndim == 1 and size.shape[-1:] == (1,)
     if shared and whole.max() < whole.size / 2 and (whole == counts).all():
         table = function(np.arange(whole.max() + 1) + size) - function(size)
