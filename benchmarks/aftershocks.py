@@ -49,8 +49,8 @@ def miyagi(data):
         time.perf_counter(),
     )
     events = Events(table["days"], (0.01, 3), marks=table["magnitude"], crop=True)
-    for triggering in (None, Triggering()):
-        fit = CoxProcess(events, triggering=triggering).fit()
+    for own in (events, Events(events.points, (0.01, 3))):  # the second has only the times
+        fit = CoxProcess(own).fit()
         print(fit.forecast(15).total(), "against", table["days"].between(3, 18).sum())
         told(fit, start)
 

@@ -42,12 +42,13 @@ def test_the_engine_numpyro_and_the_answers_evaluate_one_model(name, x64, tmp_pa
     scale, expected = graph.amplitude(t, graph.spectra(t)), draw.collect(draw.expected())[0]
     eta, jacobian = graph.linearise(scale * latents)
     seen = model.data.effort > 0
-    np.testing.assert_allclose(np.exp(eta[: seen.size]).reshape(seen.shape)[seen], expected[seen])
+    offset = model._specification.offset(graph.values(t))
+    np.testing.assert_allclose(np.exp(eta[: seen.size] + offset)[seen.ravel()], expected[seen])
     sites = {key: values[0] for key, values in draw.parameters.items()}
     sites |= {
         f"{key}_{i}": x for key, row in sites.items() if np.ndim(row) for i, x in enumerate(row)
     }
-    sites["intercept_centred"] = draw.parts[0][0, 0]
+    sites["intercept_centred"] = draw.parts[0][0, 0] - offset
     fields = [part[0] for b, part in zip(draw.blocks, draw.parts) if not hasattr(b.basis, "names")]
     sites |= {"latent" + f"_{i + 1}" * (i > 0): part for i, part in enumerate(fields)}
     trace = handlers.trace(handlers.substitute(model, sites)).get_trace()

@@ -217,3 +217,11 @@ def test_events_at_one_instant_count_as_triggered(rng):
     fit = fit.fit(draws=200)
     second = np.diff(fit.events.x[:, 0], prepend=-1) == 0
     assert fit.background_probability()[second].mean() < fit.background_probability().mean() - 0.05
+
+
+def test_aftershocks_go_on_fading_though_the_data_lack_the_main_shock(rng):
+    """By Omori's law, 80 / (t + 0.05), from day 0.01."""
+    times = 0.06 * np.exp(rng.exponential(1 / 80, 700).cumsum()) - 0.05
+    fit = CoxProcess(Events(times[times < 3], (0.01, 3))).fit(draws=100)
+    low, high = fit.forecast(15).total().interval(0.95)
+    assert "fading burst" in fit.found and low < 80 * np.log(18.05 / 3.05) < high < 10 * low

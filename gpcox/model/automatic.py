@@ -72,12 +72,11 @@ def choose(data: Any, options: Options) -> tuple[Options, str]:
         triggering is None
         and options.likelihood is options.dispersion is options.observation is None
     )
-    if (
-        left
-        and isinstance(first, Events)
-        and contagion.is_clear(first, [n * width for n in lengths])
-    ):
-        triggering = Triggering()
+    if isinstance(first, Events) and (left or isinstance(triggering, Triggering)):
+        clear, earlier = contagion.test(first, [n * width for n in lengths])
+        triggering = Triggering() if left and clear else triggering
+        if earlier and triggering.earlier is None:
+            triggering = dataclasses.replace(triggering, earlier=True)
     if triggering:  # which takes the place of what is short-lived
         found = Findings(excess=found.excess) if isinstance(first, Counts) else Findings()
     options = dataclasses.replace(options, triggering=triggering)
@@ -102,6 +101,7 @@ def choose(data: Any, options: Options) -> tuple[Options, str]:
     short = short and not triggering
     words = [
         ("events that trigger others", bool(triggering) and left),
+        ("a fading burst from before the window", getattr(triggering, "earlier", 0) is True),
         ("a trend" if time is not None else "a smooth map", found.varies or ndim > 2),
         ("short-lived variation" if time is not None else "finer patches", found.layered),
         ("a lasting map and its changes", ndim > 1 and time is not None and not triggering),

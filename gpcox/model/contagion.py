@@ -7,70 +7,97 @@ criterion. That favours the varying rate, whose pieces see the future too.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from gpcox.data.events import Events
-from gpcox.data.windows import Window
+from gpcox.data.windows import Window, midpoints
 from gpcox.priors.parameters import Parameters
-from gpcox.triggering.past import Past
+from gpcox.triggering.past import Past, watched
 from gpcox.triggering.response import Triggering
 
-_FEWEST, _MOST = 40, 3000  # events of the busiest group that are tested, from its middle
+_FEWEST, _MOST = 40, 3000  # events of the busiest group that are tested
 _PER_PIECE = 10  # events in the shortest pieces
 _CLEAR = 5.0  # nats by which triggering must lead, of which about four pay for its parameters
+_STEEP, _TIE = 20.0, 1.0  # nats by which a burst must beat a straight line, and may trail pieces
+_NEEDED = 1.0  # and by which it must add to what the events themselves trigger
 _PHASES, _STEPS = 24, 60  # of a season, and of EM
 
+Part = tuple[Any, np.ndarray]  # some rates at the events (events, rates), and their integrals
 
-def _fitted(rates: sparse.csr_array, totals: np.ndarray) -> float:
-    """The highest log likelihood of a sum of rates (events, parts) with these integrals."""
-    rates, weights = (
-        rates.multiply(1 / totals).tocsr(),
-        np.full(len(totals), rates.shape[0] / len(totals)),
-    )
+
+class Finding(NamedTuple):
+    clear: bool  # whether events trigger events
+    earlier: bool  # and whether the window opens on the fading burst of a shock that the data lack
+
+
+def _fitted(background: Part, *more: Part) -> float:
+    """The highest log likelihood of a sum of rates, less one for each of the background's."""
+    rates, totals = zip(background, *more)
+    total = np.concatenate(totals)
+    matrix = sparse.hstack([sparse.csr_array(own) for own in rates], "csr", float)
+    matrix = matrix[:, total > 0].multiply(1 / total[total > 0]).tocsr()
+    weights = np.full(matrix.shape[1], matrix.shape[0] / matrix.shape[1])
     for _ in range(_STEPS):
-        weights = weights * ((1 / (rates @ weights + 1e-300)) @ rates)
-    return float(np.log(rates @ weights + 1e-300).sum())
+        weights = weights * ((1 / (matrix @ weights + 1e-300)) @ matrix)
+    return float(np.log(matrix @ weights + 1e-300).sum()) - len(totals[0])
 
 
-def is_clear(events: Events, periods: Sequence[float]) -> bool:
-    if len(events.frame.axes) > 1 or events.trials > 1 or len(events) < _FEWEST:
-        return False
-    events, axis = events.spread(untie=True), events.frame.axes[0]
-    group = int(np.bincount(events.member).argmax())
-    times, (start, end) = events.x[events.member == group, 0], events.window.bounds[0]
-    if len(times) > _MOST:
-        (start, *_, end) = times = times[(len(times) - _MOST) // 2 :][:_MOST]
-    past = Past.of(Triggering().resolve(events, Parameters()), group, events)
-    fine = np.union1d(np.linspace(start, end, 2**16), times)
-    middles, lengths = (fine[1:] + fine[:-1]) / 2, np.diff(events.window.elapsed(0, fine))
-    # The background runs on a clock of its own, which ticks with the exposure and the seasons.
-    pace, x = np.ones(len(middles) + len(times)), np.r_[middles, times]
+def _clock(events: Events, times: np.ndarray, span: Any, periods: Sequence[float]) -> Any:
+    """The background's own time, which ticks with the exposure and the seasons.
+
+    Returns its value and its pace at each event, and its total.
+    """
+    fine, axis = np.union1d(np.linspace(*span, 2**16), times), events.frame.axes[0]
+    lengths, cut = np.diff(events.window.elapsed(0, fine)), len(fine) - 1
+    x = np.r_[midpoints(fine), times]
+    pace = np.ones(len(x))
     if events.density is not None:
         pace = np.nan_to_num(events.density.at(events.frame, x[:, None]))
     for period in periods:
         phase = (axis.clock(x) / period % 1 * _PHASES).astype(int) % _PHASES
-        watched = np.bincount(phase[: len(middles)], lengths * pace[: len(middles)], _PHASES)
-        pace *= ((np.bincount(phase[len(middles) :], None, _PHASES) + 0.5) / (watched + 1e-300))[
-            phase
-        ]
-    clock = np.r_[0, np.cumsum(lengths * pace[: len(middles)])]
-    ticks, pace = np.interp(times, fine, clock), pace[len(middles) :]
+        lived = np.bincount(phase[:cut], lengths * pace[:cut], _PHASES) + 1e-300
+        pace *= ((np.bincount(phase[cut:], None, _PHASES) + 0.5) / lived)[phase]
+    clock = np.r_[0, np.cumsum(lengths * pace[:cut])]
+    return np.interp(times, fine, clock), pace[cut:], clock[-1]
+
+
+def _pieces(ticks: np.ndarray, pace: np.ndarray, total: float, count: int) -> Part:
+    """A background of straight pieces that hold equally many events."""
+    knots = np.unique(np.r_[0, np.quantile(ticks, np.arange(1, count) / count), total])
+    place = np.interp(ticks, knots, np.arange(len(knots))).clip(0, len(knots) - 1 - 1e-9)
+    left, share = np.divmod(place, 1)
+    places = np.tile(np.arange(len(ticks)), 2), np.r_[left, left + 1].astype(int)
+    entries = np.r_[1 - share, share] * np.tile(pace, 2)
+    hats = sparse.csr_array((entries, places), (len(ticks), len(knots)))
+    return hats, np.convolve(np.diff(knots), [0.5, 0.5])
+
+
+def test(events: Events, periods: Sequence[float]) -> Finding:
+    if len(events.frame.axes) > 1 or events.trials > 1 or len(events) < _FEWEST:
+        return Finding(False, False)
+    events = events.spread(untie=True)
+    group = int(np.bincount(events.member).argmax())
+    times, (start, end) = events.x[events.member == group, 0], events.window.bounds[0]
+    if len(times) > _MOST:
+        first = _MOST * (np.diff(times[::_MOST]).argmin())  # the densest stretch
+        times = times[first : first + _MOST]
+        start, end = times[0] if first else start, times[-1]
+    past = Past.of(Triggering().resolve(events, Parameters()), group, events)
     window = Window((events.window.intervals[0].clip(start, end),))
-    features, reach = past.at(times[:, None]), past.reach(window).ravel()
-    triggered, reach = sparse.csr_array(features[:, reach > 0].astype(float)), reach[reach > 0]
-    plain, excited = [], []
-    for pieces in np.unique(np.geomspace(1, max(len(times) / _PER_PIECE, 1), 7).astype(int)):
-        knots = np.unique(np.r_[0, np.quantile(ticks, np.arange(1, pieces) / pieces), clock[-1]])
-        left, share = np.divmod(
-            np.interp(ticks, knots, np.arange(len(knots))).clip(0, len(knots) - 1 - 1e-9), 1
-        )
-        places = np.tile(np.arange(len(times)), 2), np.r_[left, left + 1].astype(int)
-        hats = sparse.csr_array(
-            (np.r_[1 - share, share] * np.tile(pace, 2), places), (len(times), len(knots))
-        )
-        areas = np.convolve(np.diff(knots), [0.5, 0.5])
-        plain.append(_fitted(hats, areas) - len(knots))
-        excited.append(_fitted(sparse.hstack([hats, triggered]), np.r_[areas, reach]) - len(knots))
-    return max(excited) > max(plain) + _CLEAR
+    triggered = past.at(times[:, None]), past.reach(window).ravel()
+    clock, most = _clock(events, times, (start, end), periods), max(len(times) / _PER_PIECE, 1)
+    counts = np.unique(np.geomspace(1, most, 7).astype(int))
+    line, *_ = backgrounds = [_pieces(*clock, count) for count in counts]
+    plain, excited = ([_fitted(own, *more) for own in backgrounds] for more in ([], [triggered]))
+    clear = max(excited) > max(plain) + _CLEAR
+    if start > events.window.bounds[0][0]:
+        return Finding(clear, False)
+    # Pieces can mimic a burst as it fades, but only the burst goes on fading in a forecast.
+    fading = past.rates * np.exp(-np.outer(times - start, past.rates))
+    shock = fading, watched(np.array([start]), past.rates, window.intervals[0])[0]
+    both = _fitted(line, shock, triggered)
+    opens = _fitted(line, shock) > plain[0] + _STEEP and both > max(plain) - _TIE
+    return Finding(clear or opens, opens and both > max(excited) + _NEEDED)

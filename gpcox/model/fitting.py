@@ -111,14 +111,22 @@ def prior(layout: Layout, count: int, seed: int) -> Posterior:
     return _package(Attempt(layout, t[0]), "prior", seed, Draws(t, latents, ()))
 
 
+def _natural(layout: Layout, t: np.ndarray, latents: Any) -> list[np.ndarray]:
+    """Each block's latents, or for named numbers those themselves."""
+    parts = [
+        basis.natural(part.astype(float))[0] if isinstance(basis, Scalars) else part
+        for basis, part in zip(layout.model.bases, latents)
+    ]
+    return slope.moved(layout.blocks, parts, layout.spec.offset(layout.model.values(t)))
+
+
 def _parameters(layout: Layout, t: np.ndarray, latents: Any) -> dict[str, np.ndarray]:
     """Every parameter by name, from `t` and each block's latents."""
-    pairs = zip(layout.blocks, latents)
     scalars = {
         name: column
-        for block, own in pairs
-        if isinstance(basis := block.basis, Scalars)
-        for name, column in zip(basis.names, basis.natural(own.astype(float))[0].T)
+        for basis, own in zip(layout.model.bases, _natural(layout, t, latents))
+        if isinstance(basis, Scalars)
+        for name, column in zip(basis.names, own.T)
     }
     table = layout.spec.parameters.table(layout.model.values(t), t.shape[:1])
     return table | slope.reported(layout.blocks, scalars)
@@ -171,10 +179,7 @@ def _package(attempt: Attempt, method: str, seed: int, draws: Draws) -> Posterio
         sources=tuple(source.drawn(values, count) for source in spec.sources),
         grid=layout.plan.grid,
         blocks=tuple(block.fitted() for block in layout.blocks),
-        parts=tuple(
-            basis.natural(part.astype(float))[0] if isinstance(basis, Scalars) else part
-            for basis, part in zip(model.bases, parts)
-        ),
+        parts=tuple(_natural(layout, draws.t, parts)),
         spectra=draws.spectra or jax.tree.map(lambda *s: np.stack(s), *map(model.spectra, draws.t)),
         parameters=_parameters(layout, draws.t, parts),
         free=tuple(sds),

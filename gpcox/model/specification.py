@@ -24,7 +24,7 @@ from gpcox.observation.likelihoods import Likelihood
 from gpcox.observation.noise import NAMED, Outliers
 from gpcox.observation.observers import Observer, Several
 from gpcox.observation.source import Source
-from gpcox.priors.parameters import Parameters
+from gpcox.priors.parameters import Parameters, Values
 from gpcox.priors.prior import Prior
 from gpcox.terms import gp, slope, summands
 from gpcox.terms.base import Block, Context, Term, Unknown
@@ -41,7 +41,6 @@ RESERVED = ("intercept", "latent", "counts", "expected", "chain", "draw", "bin",
 # Groups can each absorb a shared rate, whose scale would then drift towards 0 for ever.
 _SHARED_SCALE = (-1.0, 0.6)  # so it gets a log-normal prior
 _BESIDE_STEP = 0.2  # its mean beside a step to be found, which should take the largest change
-_BACKGROUND = (-2.0, 3.0)  # the mean and sd of its log share, which may be tiny but not over 1
 _ORDINARY = 0.95  # the share of the bins that are surely no outliers
 _DRIFT = (3, 0.5)  # a season keeps its shape for at least this many periods, with this sd in logs
 
@@ -81,6 +80,11 @@ class Specification:
     def data(self) -> Counts:
         return self.sources[0].data
 
+    def offset(self, values: Values) -> Any:
+        """What triggering adds to the intercept."""
+        cascade = self.sources[0].cascade
+        return 0.0 if cascade is None else cascade.offset(values)
+
     @property
     def summands(self) -> list[summands.Summand]:
         return [block.summand for block in self.blocks if isinstance(block, gp.Field)]
@@ -106,7 +110,7 @@ def specify(data: Any, options: Options) -> Specification:
     )
     kinds = {name: _likelihood(options, name, inputs, data) for name, data in tallies.items()}
     levels = {name: _level(data, kinds[name]) for name, data in tallies.items()}
-    blocks = _levels(levels, options.intercept, bool(options.triggering))
+    blocks = _levels(levels, options.intercept)
     for name, term in terms.items():
         blocks += term.blocks(name, context)
     by_bin = any(isinstance(c, covariates.PerBin) for b in blocks for c in b.covariates.values())
@@ -120,7 +124,7 @@ def specify(data: Any, options: Options) -> Specification:
         plain = type(likelihood) is likelihoods.Poisson and not observers and not by_bin
         pointwise = events is not None and plain
         source = Source(name, prefix, counts, events, pointwise, likelihood, observers)
-        sources.append(source if number else _excited(source, options.triggering, parameters))
+        sources.append(source if number else _excited(source, options, parameters))
     blocks = _together([*blocks, *fields], len(bounds))
     _check_names(blocks, parameters, terms, {field.name for field in fields})
     grain, padding = (
@@ -129,8 +133,8 @@ def specify(data: Any, options: Options) -> Specification:
     return Specification(tuple(sources), tuple(blocks), parameters, terms, grain, padding)
 
 
-def _excited(source: Source, triggering: Any, parameters: Parameters) -> Source:
-    if triggering is None or triggering is False:
+def _excited(source: Source, options: Options, parameters: Parameters) -> Source:
+    if (triggering := options.triggering) is None or triggering is False:
         return source
     if not isinstance(triggering, Triggering):
         raise TypeError(f"triggering={triggering!r:.60} must be gpcox.Triggering(), or False.")
@@ -139,7 +143,8 @@ def _excited(source: Source, triggering: Any, parameters: Parameters) -> Source:
         raise ValueError("Triggering takes no observation=, and for Events no other likelihood=.")
     data = source.data if source.events is None else source.events.spread(untie=True)
     return dataclasses.replace(
-        source, cascade=Cascade.of(data, triggering.resolve(data, parameters))
+        source,
+        cascade=Cascade.of(data, triggering.resolve(data, parameters), options.intercept is None),
     )
 
 
@@ -196,14 +201,10 @@ def _level(data: Counts, likelihood: Likelihood) -> float:
     return math.log((counts.sum() + 0.5) / effort.sum())
 
 
-def _levels(levels: Mapping[str, float], intercept: Any, excited: bool) -> list[Block]:
+def _levels(levels: Mapping[str, float], intercept: Any) -> list[Block]:
     """The intercept, and each further data set's level beside the first's."""
     own, *others = levels.values()
-    automatic = (
-        dist.Normal(own + _BACKGROUND[0], _BACKGROUND[1])
-        if excited
-        else dist.Normal(own, slope.LEVEL_SD)
-    )
+    automatic = dist.Normal(own, slope.LEVEL_SD)
     blocks: list[Block] = [slope.level("intercept", automatic if intercept is None else intercept)]
     for name, level in zip(list(levels)[1:], others):
         blocks.append(slope.level(f"{name}_level", dist.Normal(level - own, slope.LEVEL_SD), name))

@@ -31,13 +31,21 @@ def white(name: str, size: int) -> Array:
     return numpyro.sample(name, dist.Normal().expand([size]).to_event(1))
 
 
-def _mean_site(source: Source) -> str:
-    return source.prefix + ("expected" if source.cascade is None else "expected_background")
+def _record(source: Source, mean: Array, offset: Array) -> None:
+    if source.cascade is None:
+        numpyro.deterministic(source.prefix + "expected", mean)
+    else:
+        numpyro.deterministic("expected_background", mean * jnp.exp(offset))
+
+
+def _is_moved(layout: Layout) -> bool:
+    """Whether the intercept that is sampled differs from the one that is reported."""
+    return slope.is_centred(layout.blocks) or getattr(layout.spec.sources[0].cascade, "tied", False)
 
 
 def _sites(layout: Layout) -> list[list[str]]:
     """For each block, the names of its sites."""
-    centred, sites, count = slope.is_centred(layout.blocks), [], 0
+    centred, sites, count = _is_moved(layout), [], 0
     for basis in layout.model.bases:
         if isinstance(basis, Scalars):
             sites.append([n + "_centred" * (centred and n == "intercept") for n in basis.names])
@@ -46,7 +54,8 @@ def _sites(layout: Layout) -> list[list[str]]:
     return sites
 
 
-def _scalars(layout: Layout, parts: Any) -> dict[str, Array]:
+def _scalars(layout: Layout, parts: Any, offset: Array) -> dict[str, Array]:
+    parts = slope.moved(layout.blocks, parts, offset)
     pairs = [pair for pair in zip(layout.model.bases, parts) if isinstance(pair[0], Scalars)]
     values = {name: x[i] for basis, x in pairs for i, name in enumerate(basis.names)}  # type: ignore[attr-defined]
     return slope.reported(layout.blocks, values)
@@ -65,8 +74,9 @@ def sample_counts(layout: Layout, observe: bool) -> None:
         else:
             spectrum = basis.spectrum(bind(kernel, values))
             parts.append(basis.coefficients(white(sites[0], basis.size), spectrum))
-    if slope.is_centred(layout.blocks):
-        numpyro.deterministic("intercept", _scalars(layout, parts)["intercept"])
+    offset = layout.spec.offset(values)
+    if _is_moved(layout):
+        numpyro.deterministic("intercept", _scalars(layout, parts, offset)["intercept"])
     measured = iter(model.measured(model.predict(parts)[0]))
     for source, support in zip(layout.spec.sources, layout.supports):
         bins: Any = support.bins
@@ -80,7 +90,7 @@ def sample_counts(layout: Layout, observe: bool) -> None:
             shape = eta.shape if flat else bins.shape
             if not number:
                 mean *= bins.effort.ravel() > 0
-                numpyro.deterministic(_mean_site(source), mean.reshape(bins.shape))
+                _record(source, mean.reshape(bins.shape), offset)
             seen = measurement.observed.reshape(shape) > 0
             mean = (
                 jnp.where(seen | (not observe), mean.reshape(shape), 1) + jnp.finfo(eta.dtype).tiny
@@ -104,12 +114,11 @@ def whitened(layout: Layout, fit: Gaussian) -> Callable[[], None]:
         excess, point, eta = whitening.evaluate(problem, q[:free], q[free:])
         numpyro.factor("posterior", -excess)
         parts = [b.natural(x)[0] for b, x in zip(problem.bases, problem.split(point.latents))]
-        values = table.table(problem.values(point.t)) | _scalars(layout, parts)
+        offset = layout.spec.offset(own := problem.values(point.t))
+        values = table.table(own) | _scalars(layout, parts, offset)
         for name in [*table.free(), *names]:
             numpyro.deterministic(name, values[name])
-        numpyro.deterministic(
-            _mean_site(layout.spec.sources[0]), jnp.exp(eta[: len(watched)]) * watched
-        )
+        _record(layout.spec.sources[0], jnp.exp(eta[: len(watched)]) * watched, offset)
 
     return model
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import numpyro.distributions as dist
 
+from gpcox.backend.arrays import namespace
 from gpcox.backend.maps import Dense
 from gpcox.observation.support import Support
 from gpcox.priors.prior import Prior
@@ -92,3 +93,13 @@ def reported(blocks: Sequence[Block], values: dict[str, Any]) -> dict[str, Any]:
     """Coefficients by name, with the intercept moved to where every covariate is 0."""
     shift = sum(centre * values[name] for name, centre in _centres(blocks).items())
     return values | {"intercept": values["intercept"] - shift}
+
+
+def moved(blocks: Sequence[Block], parts: Sequence[Any], offset: Any) -> list[Any]:
+    """The blocks' values, with the first data set's level moved by `offset`, and no other's."""
+    return [
+        part + (1 if block.only is None else -1) * namespace(offset).asarray(offset)[..., None]
+        if isinstance(block, Coefficient) and block.covariate is None
+        else part
+        for block, part in zip(blocks, parts)
+    ]

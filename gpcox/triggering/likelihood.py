@@ -13,11 +13,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from gpcox.backend.arrays import Array, namespace
+from gpcox.backend.arrays import Array, namespace, static
 from gpcox.backend.maps import Sparse
 from gpcox.data.counts import Counts
 from gpcox.data.events import Events
 from gpcox.observation.likelihoods import Likelihood
+from gpcox.priors.parameters import Values, bind
 from gpcox.triggering.past import Past, lagged
 from gpcox.triggering.response import Response
 
@@ -28,13 +29,19 @@ _POOLED = 0.5  # events' worth of the overall share, in a cell's share of backgr
 class Excited(Likelihood):
     response: Response
     features: Array  # what the past adds, at unit weights
+    tied: bool = static()  # see `Cascade`
 
     joint = True
+
+    def background(self, eta: Array) -> Array:
+        """The log of its expected counts."""
+        offset = namespace(eta, self).log1p(-self.response.branching * self.tied)
+        return eta + offset.astype(eta.dtype)
 
     def _triggered(self) -> Array:
         return self.response.weights().astype(self.features.dtype) @ self.features.T
 
-    def _slopes(self, by_weights: Array, like: Array) -> list[Array]:
+    def _slopes(self, score: Array, by_weights: Array, like: Array) -> list[Array]:
         """The energy's derivative in each parameter, as an equal part for every bin."""
         own, slopes, weights = self.response, [], self.response.weights()
         for key in own.PARAMETERS:
@@ -44,6 +51,7 @@ class Excited(Likelihood):
             step = _DIFFERENCE * (abs(value := getattr(own, key)) + 1e-3 * ("mark" in key))
             change = own.replace(**{key: value + step}).weights() - weights
             slopes.append((change * by_weights).sum(-1, keepdims=True) / step * like)
+        slopes[0] = slopes[0] + score * self.tied / (1 - own.branching)
         return slopes
 
     def sample(self, rng: np.random.Generator, mean: Array) -> Array:
@@ -59,7 +67,7 @@ class ExcitedEvents(Excited):
     rounds_well = True
 
     def _rates(self, eta: Array) -> tuple[Array, Array, Array]:
-        mean = namespace(eta).exp(eta)
+        mean = namespace(eta, self).exp(self.background(eta))
         background = self.placement.apply(mean)
         return mean, background, background + self._triggered() + 1e-30
 
@@ -86,9 +94,10 @@ class ExcitedEvents(Excited):
     def slopes(self, counts: Array, eta: Array) -> tuple[Array, Iterable[Array]]:
         mean, _, whole = self._rates(eta)
         inverse, each = 1 / whole, self.share + 0 * counts
-        slopes = self._slopes(-inverse.astype(self.features.dtype) @ self.features, each)
+        score = mean * (self.placement.transpose(inverse) - 1)
+        slopes = self._slopes(score, -inverse.astype(self.features.dtype) @ self.features, each)
         slopes[0] = slopes[0] + whole.shape[-1] * each
-        return mean * (self.placement.transpose(inverse) - 1), slopes
+        return score, slopes
 
 
 class ExcitedCounts(Excited):
@@ -99,7 +108,7 @@ class ExcitedCounts(Excited):
 
     def _whole(self, eta: Array) -> tuple[Array, Array]:
         """The log of the whole mean, and the background's share of it."""
-        xp = namespace(eta, self)
+        xp, eta = namespace(eta, self), self.background(eta)
         whole = xp.logaddexp(eta, xp.log(self._triggered() + 1e-30))
         return whole, xp.exp(eta - whole)
 
@@ -121,26 +130,36 @@ class ExcitedCounts(Excited):
         whole, share = self._whole(eta)
         score, inner = self.inner.slopes(counts, whole)
         by_weights = -(score * namespace(whole).exp(-whole) * self.observed) @ self.features
-        own = self._slopes(by_weights, self.observed / self.observed.sum())
+        own = self._slopes(score * share, by_weights, self.observed / self.observed.sum())
         fixed = len(jax.tree.leaves((self.response, self.features))) - len(own)
         return score * share, [*own, *[0.0] * fixed, *inner]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Cascade:
-    """A data set with its response. What the past adds is worked out once, when it is needed."""
+    """A data set with its response. What the past adds is worked out once, when it is needed.
+
+    If `tied`, the engine's level is that of all events, of which the background is the share that
+    `branching` leaves. That level hardly moves with `branching`, which makes the chains quick.
+    """
 
     data: Any  # Events, spread over their recording step, or Counts
     response: Response
+    tied: bool = False
 
     @classmethod
-    def of(cls, data: Events | Counts, response: Response) -> Cascade:
+    def of(cls, data: Events | Counts, response: Response, tied: bool) -> Cascade:
         own = cls(data, response)
         if isinstance(data, Events):
             reach = sum(past.reach(data.window) for past in own.pasts) / len(data)
         else:
             reach = (own.features.T @ data.informative.ravel())[:, None] / data.rough_counts.sum()
-        return cls(data, response.replace(reach=reach))
+        return cls(data, response.replace(reach=reach), tied)
+
+    def offset(self, values: Values) -> Array:
+        """From the engine's level to the background's."""
+        share = bind(self.response.branching, values)
+        return namespace(share).log1p(-share * self.tied)
 
     @functools.cached_property
     def pasts(self) -> list[Past]:
@@ -160,7 +179,7 @@ class Cascade:
     def likelihood(self, inner: Likelihood, bins: Counts) -> Excited:
         if isinstance(events := self.data, Counts):
             return ExcitedCounts(
-                self.response, self.features, inner, 1.0 * bins.informative.ravel()
+                self.response, self.features, self.tied, inner, 1.0 * bins.informative.ravel()
             )
         from scipy.spatial import KDTree
 
@@ -173,4 +192,6 @@ class Cascade:
         placement = Sparse.of(
             np.arange(len(events)), columns, density / mass[cells], shape, bins.counts.size
         )
-        return ExcitedEvents(self.response, self.features, placement, 1 / bins.informative.sum())
+        return ExcitedEvents(
+            self.response, self.features, self.tied, placement, 1 / bins.informative.sum()
+        )

@@ -84,8 +84,12 @@ class Past:
             if any(own[2] is None for own in rows):
                 raise ValueError("The model's events have marks, so these need marks= too.")
             marks = np.concatenate([own[member == group] for _, member, own in rows])
+        shares = response.shares(marks, len(x))
+        if response.unseen:
+            start = np.nextafter(parts[0].window.bounds[0][0], -np.inf)
+            x, shares = np.r_[x, [[start]]], np.r_[shares, np.eye(shares.shape[1])[-1:]]
         order = np.argsort(x[:, -1], kind="stable")
-        return cls(x[order], response.shares(marks, len(x))[order], response)
+        return cls(x[order], shares[order], response)
 
     @property
     def times(self) -> np.ndarray:

@@ -27,7 +27,8 @@ FEWEST = 10  # events, from which the scales are set
 _STEP, _FINE_STEP = 1.25, 0.3  # between scales in logs; the second is for one exponential decay
 _BLUR = 0.6  # of that step: the sd over which its rate is spread, to be smooth in the parameter
 _SLOWEST, _FASTEST = 0.02, (30.0, 1e4)  # rates: over the window's length, and over the mean gap
-_SHARE_SD = 2.5
+_SHARES = ("branching", "earlier")
+_SHARE_SD, _EARLIER_SD = 2.5, 1.5  # of their logits
 _KNOTS, _TILT = 7, 0.8  # marks at which productivity is exact; between them it is for this slope
 
 
@@ -44,6 +45,9 @@ class Triggering:
         decay_scale, decay_power, spread_scale, spread_power: of those two shapes.
         mark_productivity, mark_spread: the growth of the log of an event's offspring, and of the
             log of its `spread_scale`, per unit of its mark.
+        earlier: for events in time, the share of the triggered ones that come of a shock at the
+            window's start which the data lack. `True` fits it. By default there is none, unless
+            the automatic model finds that the window opens on a fading burst.
     """
 
     decay: str = "power-law"
@@ -55,6 +59,7 @@ class Triggering:
     spread_power: Any = None
     mark_productivity: Any = None
     mark_spread: Any = None
+    earlier: Any = None
 
     def resolve(self, data: Events | Counts, parameters: Parameters) -> Response:
         time = data.frame.time_for("Triggering")
@@ -81,7 +86,7 @@ class Triggering:
             gap, lags = span / count * len(data.groups or [0]), np.diff(np.sort(events.x[:, time]))
             usual = dist.LogNormal(math.log(gap * (0.1 if power else 0.5)), 2.0)
             fastest = np.clip(3 * gap / (np.quantile(lags, 0.01) + 1e-300), *_FASTEST) / gap
-        priors = {"branching": _share(), "decay_scale": usual}
+        priors = {"branching": _share(_SHARE_SD), "decay_scale": usual}
         priors |= {"decay_power": dist.LogNormal(math.log(1.3), 0.3)} if power else {}
         log_rates = np.arange(
             math.log(_SLOWEST / span), math.log(fastest), _STEP if power else _FINE_STEP
@@ -108,6 +113,9 @@ class Triggering:
             priors["mark_productivity"] = dist.Normal(0.0, 1 / sd)
             priors |= {"mark_spread": dist.Normal(0.0, 0.5 / sd)} if ndim == 3 else {}
         given = {f.name: getattr(self, f.name) for f in dataclasses.fields(self)[2:]}
+        if self.earlier is not None and events is not None and ndim == 1:
+            priors["earlier"] = _share(_EARLIER_SD)
+        given["earlier"] = None if self.earlier is True and "earlier" in priors else self.earlier
         if unused := [
             key for key, value in given.items() if value is not None and key not in priors
         ]:
@@ -124,18 +132,17 @@ class Triggering:
                 value = (
                     data.frame.axes[time].length(value) if key == "decay_scale" else float(value)
                 )
-                if not low < value < (1 if key == "branching" else math.inf):
+                if not low < value < (1 if key in _SHARES else math.inf):
                     raise ValueError(f"{key}={value!r} must be positive, and a share under 1.")
-            values[key] = parameters.add(key, value, low, 1.0 if key == "branching" else math.inf)
+            values[key] = parameters.add(key, value, low, 1.0 if key in _SHARES else math.inf)
         forms = (power, self.spread == FORMS[0])
         scales = log_rates, log_variances, knots, mean, _TILT / sd, None
-        return Response(*values.values(), *scales, forms)  # type: ignore[call-arg]
+        return Response(*values.values(), *scales, forms, "earlier" in priors)  # type: ignore[call-arg]
 
 
-def _share() -> Any:
-    """Logit-normal, and wide: either kind of event may be a hundredth of all."""
+def _share(sd: float) -> Any:
     steps = [SigmoidTransform(), AffineTransform(0.0, 1.0, dist.constraints.unit_interval)]
-    return dist.TransformedDistribution(dist.Normal(0.0, _SHARE_SD), steps)
+    return dist.TransformedDistribution(dist.Normal(0.0, sd), steps)
 
 
 def _normalised(logs: Array) -> Array:
@@ -154,6 +161,7 @@ class Response(Module):
     spread_power: Any
     mark_productivity: Any
     mark_spread: Any
+    earlier: Any
     log_rates: Array
     log_variances: Array
     knots: Array  # of the marks
@@ -161,13 +169,16 @@ class Response(Module):
     tilt: float
     reach: Any  # (rates, knots * variances): the offspring in the data per event, at unit weights
     power_laws: tuple[bool, bool] = static()
+    unseen: bool = static()  # whether there is an unseen shock, which has a last knot of its own
 
     PARAMETERS = tuple(field.name for field in dataclasses.fields(Triggering)[2:])
 
     def factors(self) -> tuple[Array, Array]:
         """An event's mean offspring are `decay[rate] * sizes[knot, variance]`."""
         xp = namespace(self)
-        share, c, p, d, q, alpha, gamma = (xp.atleast_1d(getattr(self, k)) for k in self.PARAMETERS)
+        share, c, p, d, q, alpha, gamma, earlier = (
+            xp.atleast_1d(getattr(self, k)) for k in self.PARAMETERS
+        )
         rates, marks = self.log_rates + xp.log(c), (self.knots - self.mean_mark)[:, None]
         blur = -((rates / (_BLUR * _FINE_STEP)) ** 2) / 2
         decay = _normalised((p - 1) * rates - xp.exp(rates) if self.power_laws[0] else blur)
@@ -176,7 +187,12 @@ class Response(Module):
         tail = -q[..., None] * widths - xp.exp(-widths) / 2
         spread = _normalised(tail if self.power_laws[1] else 1.5 * widths - xp.exp(widths) / 2)
         sizes = _normalised(alpha * marks[:, 0])[..., None] * spread
-        total = ((decay @ self.reach) * sizes.reshape(*sizes.shape[:-2], -1)).sum(-1, keepdims=True)
+        offspring = decay @ self.reach
+        flat = sizes.reshape(*sizes.shape[:-2], -1)
+        total = (offspring[..., : flat.shape[-1]] * flat).sum(-1, keepdims=True)
+        if self.unseen:
+            shock = (total / offspring[..., -1:] * earlier / (1 - earlier))[..., None]
+            sizes, total = xp.concatenate([sizes + 0 * shock, shock], -2), total / (1 - earlier)
         return decay * share / (total + 1e-300), sizes
 
     def weights(self) -> Array:
@@ -191,11 +207,11 @@ class Response(Module):
 
     def shares(self, marks: Any, count: int) -> np.ndarray:
         """Each of `count` events' shares (count, knots) in the two knots round its mark."""
-        if len(self.knots) == 1:
-            return np.ones((count, 1))
-        step = self.knots[1] - self.knots[0]
-        place = np.clip((marks - self.knots[0]) / step, 0, len(self.knots) - 1)
-        place = np.floor(place) + np.expm1(self.tilt * step * (place % 1)) / np.expm1(
-            self.tilt * step
-        )
-        return np.maximum(1 - abs(place[:, None] - np.arange(len(self.knots))), 0)
+        place = np.zeros(count)
+        if len(self.knots) > 1:
+            step = self.knots[1] - self.knots[0]
+            whole, part = np.divmod(
+                ((marks - self.knots[0]) / step).clip(0, len(self.knots) - 1), 1
+            )
+            place = whole + np.expm1(self.tilt * step * part) / np.expm1(self.tilt * step)
+        return np.maximum(1 - abs(place[:, None] - np.arange(len(self.knots) + self.unseen)), 0)
