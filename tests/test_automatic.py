@@ -161,3 +161,20 @@ def test_the_ends_of_a_smooth_series_are_outliers_only_if_they_break_off(rng):
     assert "outliers" not in CoxProcess(Counts(counts, weeks)).found
     counts[-1] //= 2
     assert "outliers" in CoxProcess(Counts(counts, weeks)).found
+
+
+def test_a_long_gap_makes_no_pattern(rng):
+    counts = np.where(np.arange(200) < 60, rng.poisson(100, (20, 200)), np.nan)
+    assert sum("no clear" not in CoxProcess(Counts(row, DAYS)).found for row in counts) <= 3
+
+
+def test_a_covariate_may_be_called_season_and_come_in_a_table(rng):
+    counts = rng.negative_binomial(50, 50 / (50 + 300 * (1 + (np.arange(200) % 7 < 2))))
+    model = CoxProcess(Counts(counts, DAYS), covariates=pd.DataFrame({"season": rng.random(200)}))
+    assert {"season", "seasonal"} <= set(model.prior(1).components)
+
+
+def test_new_events_without_a_window_continue_the_watch():
+    model = CoxProcess(Events([1.0, 5, 9], (0, 10), groups=list("aba")), False)
+    longer = model.extended(Events([14.0, 15], groups=list("bb"))).data
+    assert longer.volume.sum() == pytest.approx(15) and longer.counts.sum(axis=1).tolist() == [2, 3]

@@ -97,3 +97,19 @@ def test_integrals_and_the_likelihood_of_a_rate_that_the_user_built(rng, x64):
     gp = SpectralGP(k.Matern32(1.0, 1.0), gpcox.Events(times, (0, 7)))
     gain = density(gp, gp.points / 7) - density(gp, 0 * gp.points)
     assert gain == pytest.approx(times.sum() / 7 - 7 * (np.e - 1) + 7, abs=0.05)
+
+
+def test_points_at_the_ends_of_the_range_can_be_fitted_and_none_beyond():
+    gp = gpcox.SpectralGP(gpcox.kernels.Matern32(1.0, 4.0), np.arange(20.0))
+
+    def slope(at):
+        def first(scale):
+            latents = {"f_latent": scale * jax.numpy.ones(gp._bases[0].size)}
+            with numpyro.handlers.seed(rng_seed=0), numpyro.handlers.substitute(data=latents):
+                return gp("f", at=at)[0]
+
+        return jax.grad(first)(1.0)
+
+    assert np.isfinite(slope([0, 19]))
+    with pytest.raises(ValueError, match="not fitted"):
+        slope([25])

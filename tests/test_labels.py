@@ -195,3 +195,15 @@ def test_too_many_groups_of_bins_are_refused_before_any_array_is_made():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 50e6
+
+
+def test_a_square_raster_is_not_transposed():
+    edges, middles = np.arange(4.0), np.arange(3) + 0.5
+    raster = xr.DataArray(np.tile([1.0, 10, 100], (3, 1)), {"y": middles, "x": middles})
+    assert Counts(np.ones((3, 3)), (edges, edges), exposure=raster).effort[:, 0].tolist() == [
+        1,
+        10,
+        100,
+    ]
+    with pytest.raises(ValueError, match="do not match"):
+        Counts([1, 1, 1], edges, exposure=pd.Series([1, 10, 100], middles + 100))

@@ -5,11 +5,13 @@ import re
 import shlex
 from types import SimpleNamespace
 
+import geopandas
 import numpy as np
 import pandas as pd
 import polars
 import pyarrow
 import pytest
+import shapely
 from conftest import ROOT
 
 import gpcox
@@ -246,3 +248,49 @@ def test_any_data_frame_gives_the_same(rng):
     assert (gpcox.Counts(table["n"], table["day"]).edges == counts.edges).all()
     months = pd.DataFrame({"month": pd.period_range("2020", periods=3, freq="M"), "n": [3, 1, 2]})
     assert gpcox.read(months, count="n").effort.tolist() == [31, 29, 31]
+
+
+def test_running_totals_lose_no_event_in_silence():
+    days = pd.to_datetime([f"2020-01-0{day}" for day in (1, 2, 4, 5, 8, 9)])
+    table = pd.DataFrame({"date": days, "n": [1, 3, 13, 14, 34, 35]})
+    filled = gpcox.read(table, count="n", cumulative=True, missing="zero")
+    assert filled.counts.tolist() == [1, 2, 0, 10, 1, 0, 0, 20, 1]
+    assert "30 events" in str(gpcox.read(table, count="n", cumulative=True, missing="unobserved"))
+
+
+def test_only_a_clock_is_joined_to_the_date(rng):
+    days = (pd.Timestamp("2020") + pd.to_timedelta(rng.integers(30, size=99), "D")).astype(str)
+    table = pd.DataFrame({"date": days, "response_time": rng.integers(3, 40, 99)})
+    assert gpcox.read(table).ticks == ("1 day",)
+
+
+def test_a_window_has_its_effect_or_is_refused(rng):
+    days = pd.date_range("2020-01-01", periods=12)
+    table = pd.DataFrame({"date": days, "x": rng.random(12), "y": rng.random(12), "n": 3, "m": 4})
+    assert len(gpcox.read(table, x="x", y="y", window=("2020", "2020-01-05"), crop=True)) == 5
+    assert gpcox.read(table, count="n", window=("2020-01-03", None), crop=True).shape == (10,)
+    with pytest.raises(ValueError, match="region= needs"):
+        gpcox.read(table, region=((0, 1), (0, 1)))
+    with pytest.raises(ValueError, match="marks= has no meaning"):
+        gpcox.read(table, count="n", marks="x")
+    gapped = gpcox.read(table.drop(3), count="n", exposure="m", missing="zero")
+    assert gapped.counts[3] == 0 and gapped.effort[3] == 4
+
+
+def test_months_by_name_and_period_ends_in_any_spelling(read):
+    table = "month,count,b\nJan 2020,5,1\nFeb 2020,4,2\nMar 2020,7,3"
+    assert read(table, "--count", "count", "--count", "b").counts.tolist() == [[1, 2, 3], [5, 4, 7]]
+    years = read("Year ending,n\nMar 2000,5\nMar 2001,4\nMar 2002,7", "--count", "n")
+    assert str(years.edges[0]).startswith("1999-04-01")
+    weeks = read("WeekEnding,n\n2022-01-08,5\n2022-01-15,4", "--count", "n")
+    assert str(weeks.edges[0]).startswith("2022-01-02")
+
+
+def test_regions_with_a_row_for_each_period():
+    boxes = [shapely.box(i, 50, i + 1, 51) for i in range(3)]
+    rows = {"name": list("abc") * 4, "year": np.repeat(range(2019, 2023), 3), "n": range(5, 17)}
+    table = geopandas.GeoDataFrame(rows, geometry=boxes * 4, crs=4326).rename_geometry("geom")
+    old, new = (gpcox.read(part, count="n", key="name") for part in (table[:6], table[6:]))
+    model = gpcox.CoxProcess(old, False)
+    assert np.isfinite(model.prior(5).growth_rate().draws).all()
+    assert model.extended(new).data.counts[0].tolist() == [5, 8, 11, 14]

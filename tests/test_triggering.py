@@ -225,3 +225,17 @@ def test_aftershocks_go_on_fading_though_the_data_lack_the_main_shock(rng):
     fit = CoxProcess(Events(times[times < 3], (0.01, 3))).fit(draws=100)
     low, high = fit.forecast(15).total().interval(0.95)
     assert "fading burst" in fit.found and low < 80 * np.log(18.05 / 3.05) < high < 10 * low
+
+
+def test_partly_watched_bins_and_wide_steps_change_nothing(rng):
+    counts = [0]
+    for _ in range(299):
+        counts.append(rng.poisson(40 + 0.6 * counts[-1]))
+    live = np.where(np.arange(300) % 10 == 3, 0.5, 1)
+    data = Counts(rng.binomial(counts, live), np.arange(301), exposure=live)
+    fit = CoxProcess(data, False, triggering=Triggering("exponential")).fit(draws=300)
+    assert abs(fit.parameters["branching"].mean() - 0.6) < 0.12
+    assert fit.forecast(20, step=20).total().mean == pytest.approx(
+        fit.forecast(20).total().mean, 0.02
+    )
+    assert not fit.forecast(3, exposure=[1, 0, 0]).counts.draws[:, 1:].any()

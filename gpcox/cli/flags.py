@@ -159,7 +159,7 @@ def spelled(message: str) -> str:
             return match[0]
         name = (option.secondary_opts or option.opts)[0] if value == "False" else option.opts[0]
         if value in (None, "True", "False"):
-            return name
+            return name + " " * (value is None and message[match.end() :][:1].isdigit())
         return f"{name} {value[1:-1] if re.fullmatch(r'.[a-zA-Z0-9_.-]+.', value) else value}"
 
     message = message.replace("gpcox.Triggering()", "True")

@@ -1,6 +1,7 @@
 """The commands and their flags. Heavy imports wait until a command runs, so --help is instant."""
 
 import dataclasses
+import re
 import signal
 import sys
 import warnings
@@ -54,8 +55,10 @@ def _check(flags: SimpleNamespace) -> None:
         (flags.backtest and not flags.forecast, "--backtest needs the horizon, as --forecast."),
         (
             flags.forecast and not all(map(_is_raster, _named(flags))),
-            "--forecast cannot know future covariates. Add future rows with an empty count.",
+            "--forecast cannot know future covariates. Drop it, and add future rows with an empty "
+            "count: rate.csv then holds their forecast.",
         ),
+        (len(set(_named(flags))) < len(_named(flags)), "Name each covariate only once."),
     ]
     for broken, message in rules:
         if broken:
@@ -134,6 +137,8 @@ def _fit(flags: SimpleNamespace) -> str:
         index = data.frame.time_for("--split")
         axis, (start, end) = data.frame.axes[index], data.window.bounds[index]
         split = split if axis.dated else _number(split)
+        year = axis.dated and re.fullmatch(r"(1[89]|2[01])\d\d", flags.forecast or "")
+        horizon = flags.forecast if year else horizon
         if split is not None and not start < axis.encode([split])[0] < end:
             raise ValueError(f"--split {split} must lie inside the window.")
         bins = (None, None, bins) if index and isinstance(bins, str) else bins

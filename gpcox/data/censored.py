@@ -20,8 +20,10 @@ def split(values: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
     for place, value in enumerate(values.flat):
         if not isinstance(value, str) or re.fullmatch(r"\s*[\d.]+\s*", value):
             continue
-        sign, limit, low, high = (RANGE.fullmatch(value.strip()) or RANGE.match("1-0")).groups()  # type: ignore[union-attr]
-        low, high = (0, int(limit) - (sign == "<")) if sign else (int(low), int(high))
+        low, high = 0, -1
+        if found := RANGE.fullmatch(value.strip()):
+            sign, limit, first, last = found.groups()
+            low, high = (0, int(limit) - (sign == "<")) if sign else (int(first), int(last))
         if not 0 <= high - low < WIDEST:
             row = np.unravel_index(place, values.shape)
             raise ValueError(

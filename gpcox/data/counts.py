@@ -272,7 +272,8 @@ class Counts:
     @property
     def dimensions(self) -> list[Dimension]:
         """How each axis of `counts` is labelled."""
-        found = [Dimension(len(c) - 1, None, a, c) for a, c in zip(self.frame.axes, self.cuts)]
+        triples = zip(self.frame.axes, self.cuts, ["x", "y", *[""] * len(self.cuts)])
+        found = [Dimension(len(c) - 1, None, a, c, alias=name) for a, c, name in triples]
         if self.regions is not None:
             found[:2] = [Dimension(len(self.regions))]
         for axis, names in enumerate(self.names):

@@ -90,8 +90,8 @@ class Events:
         self.window = Window.of(window, self.frame, spans)
         if any(not high > low for low, high in self.window.bounds):
             raise ValueError(f"{len(x)} events span no window. Give one, as window=(start, end).")
-        self.window = precision.include_last_step(self.window, self.frame, x, self.ticks)
         inside = self.window.contains(x)
+        self.window = precision.include_last_step(self.window, self.frame, x, self.ticks)
         self.left_out = int((~inside).sum())
         if self.left_out and not crop:
             row = int(np.argmin(inside))

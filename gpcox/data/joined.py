@@ -19,6 +19,10 @@ def joined(old: Events | Counts, new: Any) -> Events | Counts:
     time = old.frame.time_for("An update")
     if isinstance(old, Counts) and not isinstance(new, Events | Counts):
         new = _continued(old, new, time)
+    if isinstance(new, Events) and new.groups and set(new.groups) <= set(old.groups or ()):
+        places = np.array([old.groups.index(group) for group in new.groups])  # type: ignore[union-attr]
+        new = copy.copy(new)
+        new.groups, new.member = old.groups, places[new.member]
     if type(new) is not type(old) or new.groups != old.groups:
         raise ValueError(
             f"The new rows {new!r:.80} must be {type(old).__name__} with the groups {old.groups}."
@@ -58,6 +62,9 @@ def _events(old: Events, new: Any, time: int) -> Events:
             "Give only later events, with a window from that end."
         )
     whole = copy.copy(old)
+    if len(new) and start == new.x[:, time].min():  # no window was given: the watch went on
+        new = copy.copy(new)
+        new.window = old.window.along(time, end, new.window.bounds[time][1])
     whole.window = _window(old, new, time)
     if not whole.window.contains(new.x).all() or new.trials != old.trials:
         raise ValueError("The new events must lie in the same area, and have as many trials.")

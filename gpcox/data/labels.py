@@ -104,6 +104,7 @@ class Dimension:
     axis: Axis | None = None
     cuts: np.ndarray | None = None
     shuffled: bool = False  # whether the counts came in another order, which makes position unclear
+    alias: str = ""  # "x" or "y", for an axis of a map
 
     def order(self, index: Any, strict: bool) -> np.ndarray | None:
         """For each row, its place in `index`, if the index labels this dimension.
@@ -128,6 +129,12 @@ class Dimension:
                 return inside[np.argsort(rows[inside])]
         return None
 
+    def is_called(self, index: Any) -> bool:
+        return self.axis is not None and getattr(index, "name", None) in (
+            self.axis.name,
+            self.alias,
+        )
+
     def is_coordinate(self, index: Any) -> bool:
         if self.axis is None:
             return False
@@ -140,7 +147,7 @@ class Dimension:
 
     def disagrees(self, index: Any) -> bool:
         """Whether an index that does not match should have."""
-        if self.axis is not None and self.axis.dated and self.is_coordinate(index):
+        if self.axis and self.is_coordinate(index) and (self.axis.dated or index.dtype.kind == "f"):
             return True
         return not _counting(self.names) and not _counting(index.tolist())
 
@@ -164,7 +171,9 @@ def align(
     # Real labels choose their dimension first. Row numbers stay where they stand.
     named = [index is not None and not _counting(index.tolist()) for index in labels]
     for axis in sorted(range(array.ndim), key=lambda axis: not named[axis]):
-        free = [d for d in [usual[axis], *reversed(range(count))] if d not in homes]
+        # On a square grid the labels fit either axis, and only their name tells which is meant.
+        called = [d for d, own in enumerate(dimensions) if own.is_called(labels[axis])]
+        free = [d for d in [*called, usual[axis], *reversed(range(count))] if d not in homes]
         home, index, order = free[0], labels[axis], None
         for d in free if named[axis] else free[:1] if index is not None else ():
             if (order := dimensions[d].order(index, strict)) is not None:

@@ -21,14 +21,10 @@ def reframe(name: str, data: Any, frame: Frame) -> Events | Counts:
         return data
     kinds = [([a.dated for a in f.axes], f.centre is None) for f in (old, frame)]
     known = None not in (old.crs, frame.crs)
-    moved = frame.centre is not None or (known and old.crs != frame.crs)
+    moved = (old.centre, old.cylinder) != (frame.centre, frame.cylinder)
+    moved = moved or (known and old.crs != frame.crs)
     units = [(a.unit, b.unit) for a, b in zip(old.axes, frame.axes) if not a.dated]
-    if (
-        moved
-        and isinstance(data, Counts)
-        and data.regions is None
-        and (old.centre, old.crs) != (frame.centre, frame.crs)
-    ):
+    if moved and isinstance(data, Counts) and data.regions is None:
         raise ValueError(f"The grid of the data set {name!r} has its own projection. Put it first.")
     if kinds[0][0] != kinds[1][0] or (
         not known and (kinds[0] != kinds[1] or any(a and b and a != b for a, b in units))
@@ -64,7 +60,7 @@ def reframe(name: str, data: Any, frame: Frame) -> Events | Counts:
             new.density = dataclasses.replace(new.density, degrees=True, crs=raster.crs or old.crs)
     if isinstance(data, Events):
         new.x = np.column_stack([along(index, x) for index, x in enumerate(data.x.T)])
-        new.x[:, :2] = across(new.x[:, :2])
+        new.x[:, :2] = across(new.x[:, :2]) if moved else new.x[:, :2]
         new.ticks = tuple(
             b.length(f"{tick:f} {a.unit}") if a.dated and isinstance(tick, float) else tick
             for a, b, tick in zip(old.axes, frame.axes, data.ticks)

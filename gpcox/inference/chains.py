@@ -184,6 +184,15 @@ class Chains:
         if lost.all():
             self._restart(*(q / 2 for q in self.state.position))
 
+    def most_steps(self, length: int) -> int:
+        """In a trajectory, so that a run of this `length` stays within the budget."""
+        affordable = settings.BUDGET / self.cost / self.count / (length + settings.STEPS_AHEAD)
+        return int(np.clip(affordable, settings.LEAST_STEPS, settings.MOST_STEPS))
+
+    def runs_left(self, infos: Info) -> float:
+        """What is left of the budget, in runs like the one that these report."""
+        return (1 - self.spent) * settings.BUDGET / (infos.n_steps.sum() * self.cost)
+
     @property
     def spent(self) -> float:
         """The share of the budget."""

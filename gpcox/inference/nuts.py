@@ -47,8 +47,7 @@ def sample(
         free + len(fit.centre.problem.traits.watched),
     )
     chains = Chains.of(fit, devices.round_up(count), rng, nuts=True)  # any spare ones are not used
-    affordable = settings.BUDGET / chains.cost / count / (first + settings.STEPS_AHEAD)
-    most = int(np.clip(affordable, settings.LEAST_STEPS, settings.MOST_STEPS))
+    most = chains.most_steps(first)
     tuning = adaptation.init(
         fit.centre.t, fit.marginal.covariance, settings.NUTS_ACCEPTANCE[fit.wide]
     )
@@ -62,8 +61,7 @@ def sample(
         rates, shortfall = infos.acceptance_rate.mean(axis=1), convergence.shortfall(facts, draws)
         diverging = facts["divergences"] > settings.DIVERGENCES * facts["steps"]
         rough = diverging or (shortfall > 1 and rates.min() < rates.mean() / 2)
-        # What is left of the budget, in runs like this one.
-        left = (1 - chains.spent) * settings.BUDGET / (infos.n_steps.sum() * chains.cost)
+        left = chains.runs_left(infos)
         if left < settings.GROWTH[0] - 1 or length >= settings.LONGEST_RUN:
             break
         if rough and retunes < settings.RETUNES and left > settings.RETUNE_ROOM:

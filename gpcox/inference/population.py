@@ -64,8 +64,7 @@ def rounds(
     run = Run(room=max(first, int(settings.KEPT_VALUES / 2 / count / traits.size)), dtype=dtype)
     before, length, first = None, settings.FIRST_ROUND, max(first, settings.FIRST_ROUND)
     while True:
-        affordable = settings.BUDGET / chains.cost / count / (first + settings.STEPS_AHEAD)
-        most = int(np.clip(affordable, settings.LEAST_STEPS, settings.MOST_STEPS))
+        most = chains.most_steps(first)
         adapt = before is None or count >= settings.MANY_CHAINS  # no one chain sways its own step
         run, tuning = run.extended(chains, tuning, most, length, report, adapt)
         trace, infos = run.stacked(count)
@@ -76,8 +75,7 @@ def rounds(
             facts = convergence.measure(trace, named) | convergence.drift(before, trace, named)
             facts |= {"steps": count * length, "divergences": int(infos.diverging.sum())}
             shortfall = convergence.shortfall(facts, draws)
-            # What is left of the budget, in runs like this one.
-            left = (1 - chains.spent) * settings.BUDGET / (infos.n_steps.sum() * chains.cost)
+            left = chains.runs_left(infos)
             widening = convergence.widening(before[..., :free], trace[..., :free])
             steady = convergence.settled(facts) and not rough and widening <= settings.WIDENING
             if left < 1 or length >= settings.LONGEST_RUN or (steady and shortfall <= 1):

@@ -35,7 +35,8 @@ def _normal(distribution: Any) -> bool:
     """Whether it is a known transform of normals."""
     d = _layers(distribution)[-1]
     if isinstance(d, dist.TransformedDistribution):
-        return _normal(d.base_dist)
+        folded = any(isinstance(f, dist.transforms.AbsTransform) for f in d.transforms)
+        return _normal(d.base_dist) and not folded
     return type(d) in (dist.Normal, dist.MultivariateNormal, dist.GaussianRandomWalk)
 
 

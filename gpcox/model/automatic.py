@@ -30,7 +30,7 @@ from gpcox.triggering.response import Triggering
 _CALENDAR = {"1 day": "1 hour", "1 week": "1 day", "1 year": "1 week"}
 _LEAST_PERIODS, _LEAST_BINS = 1.8, 3.5  # a season must be seen about twice, and span some bins
 _CLEAR = 3.0  # nats of evidence for a pattern; chance gives this about once in a hundred
-_SCATTERED = 2.5  # sd of extra scatter that call for noise; likewise
+_SCATTERED = 2.5  # sd of scatter beyond Poisson's that call for noise; chance gives this as seldom
 _LONGEST = (2**13, 2**12)  # bins that are screened: for a series, and for a season or a map
 _FEWEST = 8  # bins along an axis, under which nothing can be told apart
 _CLEANINGS = 4  # times that a series is screened, each without the outliers of the last
@@ -45,8 +45,9 @@ _REGIONAL = (-1.4, 1.2)  # logit-normal, from a region's width to half the map's
 # A rough term can pass for noise, and leave the dispersion free to wander towards 0. So where the
 # bins' scatter is well measured, the dispersion's prior is this share of it.
 _NOISE = (0.7, 0.3)
-_REACH = 5.0  # times their variance, to which the factors of outliers must reach
-_UNSEEN, _MOST_WILD = 1.5, 0.05  # outliers for each that is plain to see, and their share at most
+_REACH = 5.0  # the furthest outlier's factor, over the variance that is expected of outliers
+_UNSEEN = 1.5  # outliers that are assumed for each one that is plain to see
+_MOST_WILD = 0.05  # the largest share of the bins that may be outliers
 
 
 class Findings(NamedTuple):
@@ -68,10 +69,10 @@ def choose(data: Any, options: Options) -> tuple[Options, str]:
     series, width = _series(first, counts, time)
     lengths = [] if time is None else [counts.frame.axes[time].length(p) / width for p in periods]
     found, triggering = _screen(series, lengths), options.triggering
-    left = (
-        triggering is None
-        and options.likelihood is options.dispersion is options.observation is None
-    )
+    terms = specification.by_name(options.covariates)
+    # The test for triggering knows nothing of other likelihoods, observers or covariates.
+    others = (options.likelihood, options.dispersion, options.observation, options.holidays)
+    left = triggering is None and not terms and all(other is None for other in others)
     if isinstance(first, Events) and (left or isinstance(triggering, Triggering)):
         clear, earlier = contagion.test(first, [n * width for n in lengths])
         triggering = Triggering() if left and clear else triggering
@@ -86,15 +87,14 @@ def choose(data: Any, options: Options) -> tuple[Options, str]:
     if time is not None and isinstance(first, Events) and changes["likelihood"][name] is not None:
         # A likelihood other than Poisson's sees only the bins, and no season finer than they are.
         cuts = first.bin(specification.own(changes["bins"], name, inputs)).cuts[time]
-        least = _LEAST_BINS * np.median(np.diff(cuts)) * (changes["likelihood"][name] != "poisson")
+        least = _LEAST_BINS * np.median(np.diff(cuts)) * (not _poisson(changes["likelihood"][name]))
         hidden = [p for p in periods if counts.frame.axes[time].length(p) < least and not stated]
         periods = [period for period in periods if period not in hidden]
     given = specification.periods(options.season) if stated else periods
     changes |= {
         "season": [p if isinstance(p, Season) else Season(p) for p in given],
-        "drift": False,
+        "drift": options.drift and not given,  # each Season drifts; without one it is a mistake
     }
-    terms = specification.by_name(options.covariates)
     added = _regions(inputs, counts, terms, options) | _dates(counts, found, options, terms)
     rich = noisy or bool(periods) or found.layered or bool(triggering)
     short = found.layered or (time is not None and (bool(periods) or (noisy and found.varies)))
@@ -112,13 +112,17 @@ def choose(data: Any, options: Options) -> tuple[Options, str]:
         ("noise in each bin" + " with outliers" * bool(found.wild.any()), noisy),
     ]
     changes |= {
-        "kernel": _kernel(counts, rich, short, "region" in added, not triggering),
+        "kernel": _kernel(counts, rich, short, "region" in added, not triggering, terms),
         "covariates": terms | added,
     }
     phrases = [phrase for phrase, present in words if present]
     text = _sentence(phrases, plain=not rich and not terms)
     text += "".join(f" A season of {period} needs finer bins= to be fitted." for period in hidden)
     return dataclasses.replace(options, **changes), text
+
+
+def _poisson(likelihood: Any) -> bool:
+    return likelihood is None or str(likelihood).lower() == "poisson"
 
 
 def _sentence(parts: list[str], plain: bool) -> str:
@@ -131,7 +135,7 @@ def _sentence(parts: list[str], plain: bool) -> str:
 
 
 def _kernel(
-    counts: Counts, rich: bool, short: bool, regional: bool, changing: bool
+    counts: Counts, rich: bool, short: bool, regional: bool, changing: bool, taken: Any
 ) -> Kernel | bool:
     time, ndim = counts.frame.time, len(counts.cuts)
     if ndim == 1 and not rich:
@@ -142,6 +146,9 @@ def _kernel(
     if time is None:
         return Matern32(lengthscale=lasting) if lasting else True
     span = float(np.ptp(counts.window.bounds[time]))
+
+    def free(name: str) -> str:
+        return f"{name}_gp" if name in taken else name
 
     def term(family: Any, priors: Any, name: str) -> Kernel:
         (scale, scale_sd), (length, length_sd) = priors
@@ -155,10 +162,10 @@ def _kernel(
     if ndim > 1:
         space = tuple(axis for axis in range(ndim) if axis != time)
         size = dist.LogNormal(math.log(_SHORT[0][0]), _SHORT[0][1])
-        kernel += Matern32(lengthscale=lasting, dims=space, name="map")
+        kernel += Matern32(lengthscale=lasting, dims=space, name=free("map"))
         # As a product, its parameters act one by one, which makes the chains far quicker.
         lasts = dist.LogNormal(math.log(_CHANGES[0] * span), _CHANGES[1])
-        changes = Matern32(size, lasting, dims=space, name="interaction")
+        changes: Kernel = Matern32(size, lasting, dims=space, name=free("interaction"))
         changes *= Matern32(1.0, lasts, dims=(time,), name="interaction_time")
         kernel = kernel + changes if changing else kernel
     return kernel
@@ -208,7 +215,8 @@ def _periods(first: Any, counts: Counts, time: int, options: Options) -> list[An
         finest = axis.length(first.ticks[time]) if first.ticks[time] else 0.0
     elif not is_even(counts.cuts[time]) and np.ptp(widths) > finest / 2:
         return []  # the periodogram needs bins that are about even
-    span = float(np.ptp(counts.window.bounds[time]))
+    observed = np.moveaxis(counts.informative, time - len(counts.cuts), 0)
+    span = widths @ observed.reshape(len(widths), -1).any(axis=1)
     return [
         period
         for period, step in (_CALENDAR.items() if axis.unit in MICROSECONDS else ())
@@ -278,7 +286,7 @@ def _noise(
             given is None and not excited and (dispersion is not None or wild or _scattered(data))
         )
         prior = None
-        if screened and found.excess and len(data.shape) == 1 and not options.covariates:
+        if screened and found.excess and len(data.shape) == 1 and options.covariates is None:
             prior = dist.LogNormal(math.log(_NOISE[0] * found.excess), _NOISE[1])
         share = min(_UNSEEN * (wild + 1) / len(found.wild), _MOST_WILD) if wild else 0.0
         # A gamma factor reaches to a few times its variance. What it cannot, the trend would chase.
@@ -329,7 +337,7 @@ def _tiled(data: Counts) -> bool:
 
 def _regions(inputs: Any, counts: Counts, terms: Any, options: Options) -> dict[str, Any]:
     own = "region" in terms or any(isinstance(term, RegionEffect) for term in terms.values())
-    noisy = len(counts.cuts) == 2 and options.likelihood not in (None, "poisson")
+    noisy = len(counts.cuts) == 2 and not _poisson(options.likelihood)
     if counts.regions is None or own or noisy or len(inputs) > 1 or not _tiled(counts):
         return {}
     return {"region": RegionEffect()}

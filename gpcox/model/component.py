@@ -21,10 +21,10 @@ from gpcox.data.counts import Counts, checked_edges
 from gpcox.data.events import Events
 from gpcox.data.grid import Grid, check_size, is_even, subdivide
 from gpcox.data.windows import Window, mesh
-from gpcox.kernels import Kernel
+from gpcox.kernels import Kernel, WhiteNoise
 from gpcox.kernels.resolve import resolve
 from gpcox.model.layout import WORST_BLUR
-from gpcox.model.specification import domain
+from gpcox.model.specification import domain, per_axis
 from gpcox.model.view import latent_site
 from gpcox.observation.binning import Binning
 from gpcox.priors.parameters import Parameters, Values
@@ -39,6 +39,13 @@ _MOST_CELLS = (2**16, 256, 48)  # along an axis
 _SHORT = 0.05  # the quantile of the prior's length scales that counts as short
 _WHITE = 0.1  # of the points' spacing; a correlation that halves within this is no correlation
 _WRAP = 0.05  # of the variance may wrap round, at the length scales that were drawn
+_NOT_FITTED = (
+    "Points beyond the GP's range can be predicted, but not fitted. Build it on those too."
+)
+
+
+def _refuse_gradients(*_: Any) -> Any:
+    raise ValueError(_NOT_FITTED)
 
 
 class SpectralGP:
@@ -74,7 +81,7 @@ class SpectralGP:
             grid = self._grid(bounds, t, data if x is None else None)
         self._refuse_white_noise(grid, t)
         variance = sum(term.variance(likely, ndim) for term in self._terms if not term.trend)
-        margins = None if padding is None else [axis.length(padding) for axis in self._frame.axes]
+        margins = per_axis("padding", padding, self._frame)
         density = _SHARPEST / (np.median(variance) or 1.0)
         self._plan = Plan(grid, padding=margins, density=density, frame=self._frame)
         self._bases = [self._plan.basis(term, likely) for term in self._terms]
@@ -128,14 +135,18 @@ class SpectralGP:
         return Grid(tuple(edges))
 
     def _refuse_white_noise(self, grid: Grid, t: np.ndarray) -> None:
+        leaves = [leaf for term in self._terms for leaf in term.kernel.leaves()]
+        if not self._exact and any(isinstance(leaf, WhiteNoise) for leaf in leaves):
+            raise ValueError(
+                "WhiteNoise needs evenly spaced points. On others, add a normal site of your own."
+            )
         widths = self._spread(grid, t, 0.5) / grid.spacing
         if widths.min() < (_WHITE if self._exact else 1):
             axis = self._frame.axes[widths.argmin()]
             raise ValueError(
                 f"The kernel's correlation along {axis.name!r} halves within {widths.min():.2g} of "
                 f"the grid's step of {grid.spacing[widths.argmin()]:.3g} {axis.unit or 'unit'}s, "
-                "so "
-                "the grid cannot hold it. Check the length scale's unit, or use a shorter range."
+                "so the grid cannot hold it. Check the length scale's unit, or use a shorter range."
             )
 
     def _interpolation(self, x: np.ndarray) -> Sparse:
@@ -185,18 +196,17 @@ class SpectralGP:
             return (self._reader.apply(cells) if self._reader else cells).reshape(lead + self.shape)
         x = self._frame.encode(at)
         field = self._interpolation(x).apply(cells)
-        # A cubic needs two cells on each side.
-        inner = [
-            np.array([[e[0] + 1.5 * s, e[-1] - 1.5 * s]]) for e, s in zip(grid.edges, grid.spacing)
-        ]
-        if (outside := ~Window(tuple(inner)).contains(x)).any():
-            key = numpyro.prng_key()
-            if key is None:
-                raise ValueError("Points beyond the GP's range can be predicted, but not fitted.")
+        inner = tuple(grid.centres(axis)[None, [0, -1]] for axis in range(len(grid.shape)))
+        if (outside := ~Window(inner).contains(x)).any():
+            if (key := numpyro.prng_key()) is None:
+                raise ValueError(_NOT_FITTED)
             kind = jax.ShapeDtypeStruct((*lead, int(outside.sum())), field.dtype)
             onward = functools.partial(self._onward, x[outside], kind)
             arguments = (jax.random.key_data(key), latents, spectra)
-            beyond = jax.pure_callback(onward, kind, *arguments, vmap_method="sequential")
+            host = functools.partial(jax.pure_callback, onward, kind, vmap_method="sequential")
+            call = jax.custom_jvp(host)
+            call.defjvp(_refuse_gradients)
+            beyond = call(*arguments)
             field = field.at[..., np.flatnonzero(outside)].set(beyond)
         return field
 

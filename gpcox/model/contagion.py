@@ -20,7 +20,7 @@ from gpcox.triggering.response import Triggering
 
 _FEWEST, _MOST = 40, 3000  # events of the busiest group that are tested
 _PER_PIECE = 10  # events in the shortest pieces
-_CLEAR = 5.0  # nats by which triggering must lead, of which about four pay for its parameters
+_CLEAR = 15.0  # nats by which triggering must lead; a fast-changing rate seldom gives it so much
 _STEEP, _TIE = 20.0, 1.0  # nats by which a burst must beat a straight line, and may trail pieces
 _NEEDED = 1.0  # and by which it must add to what the events themselves trigger
 _PHASES, _STEPS = 24, 60  # of a season, and of EM
@@ -50,7 +50,7 @@ def _clock(events: Events, times: np.ndarray, span: Any, periods: Sequence[float
 
     Returns its value and its pace at each event, and its total.
     """
-    fine, axis = np.union1d(np.linspace(*span, 2**16), times), events.frame.axes[0]
+    fine, axis = np.union1d(np.linspace(span[0], span[1], 2**16), times), events.frame.axes[0]
     lengths, cut = np.diff(events.window.elapsed(0, fine)), len(fine) - 1
     x = np.r_[midpoints(fine), times]
     pace = np.ones(len(x))
@@ -88,9 +88,10 @@ def test(events: Events, periods: Sequence[float]) -> Finding:
     past = Past.of(Triggering().resolve(events, Parameters()), group, events)
     window = Window((events.window.intervals[0].clip(start, end),))
     triggered = past.at(times[:, None]), past.reach(window).ravel()
-    clock, most = _clock(events, times, (start, end), periods), max(len(times) / _PER_PIECE, 1)
+    ticks, pace, total = _clock(events, times, (start, end), periods)
+    most = max(len(times) / _PER_PIECE, 1)
     counts = np.unique(np.geomspace(1, most, 7).astype(int))
-    line, *_ = backgrounds = [_pieces(*clock, count) for count in counts]
+    line, *_ = backgrounds = [_pieces(ticks, pace, total, count) for count in counts]
     plain, excited = ([_fitted(own, *more) for own in backgrounds] for more in ([], [triggered]))
     clear = max(excited) > max(plain) + _CLEAR
     if start > events.window.bounds[0][0]:

@@ -30,7 +30,8 @@ from gpcox.terms.summands import along
 METHODS = {"mgvi": methods.mgvi, "joint-mgvi": None, "map": methods.mode, "nuts": nuts.sample}
 MAX_DRAWS, MAX_VALUES = 100_000, 500_000_000  # the second is draws times cells
 _USUAL_VALUES = 3e7  # the default draws fall from 1,000 to 100 to keep under this
-_PRESSED = (1.5, 0.35)  # sd into a prior's tail, and the share left of the way to its bound
+# A parameter presses on a bound if it is this many sd out, with this share of the way left.
+_PRESSED = (1.5, 0.35)
 _PRIOR_ONLY = 0.8  # a posterior sd over this share of the prior's means that the data say little
 
 
@@ -64,6 +65,8 @@ def fit(
     if method not in METHODS:
         raise ValueError(f"method={method!r} is unknown. Choose from {', '.join(METHODS)}.")
     _check(attempt.layout, asked, seed, limit)
+    if method == "joint-mgvi" and attempt.layout.spec.sources[0].cascade is not None:
+        raise ValueError("Joint MGVI cannot fit triggering. Use method='mgvi' or triggering=False.")
     with reporter(method, progress) as report, cores.quiet():
         # A mode is one point, so its probes do not depend on the seed.
         rng = np.random.default_rng(0 if method == "map" else seed)

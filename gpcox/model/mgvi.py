@@ -125,6 +125,8 @@ class MGVI:
         There are `num_samples`, from the `state` that `run` or `update` gave. `rng_key` and
         `progress_bar` are as for `run`.
         """
+        if num_samples < 1:
+            raise ValueError(f"num_samples={num_samples!r} must be a whole number from 1 up.")
         with reporter("mgvi", progress_bar) as report, cores.quiet():
             state = general.settled(self._density, state, self.newton_steps)[0]
             draws = general.sample(self._density, state, num_samples, _generator(rng_key), report)

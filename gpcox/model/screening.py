@@ -52,6 +52,7 @@ class Periodogram:
         ends = (np.minimum(np.arange(n), np.arange(n)[::-1]) + 0.5 for n in level.shape)
         tapers = (np.sin(np.minimum(e / len(e) / _TAPERED, 1) * np.pi / 2) for e in ends)
         self.weights = expected / (expected + _PRECISE)
+        self.seen = self.weights > 1e-9
         mask = self.weights * functools.reduce(np.multiply.outer, tapers)
         self.level = level - np.average(level, weights=mask)
         self.shape = [scipy.fft.next_fast_len(2 * n, real=True) for n in level.shape]
@@ -95,7 +96,7 @@ class Periodogram:
                 new[i] = max(new[i] + (pull[i] - gram[i] @ new) / gram[i, i], variances[i] / 10)
             variances = new
         spectrum = variances @ rows
-        return float(-(np.log(spectrum) + power / spectrum).mean() * self.level.size / 2), spectrum
+        return float(-(np.log(spectrum) + power / spectrum).mean() * self.seen.sum() / 2), spectrum
 
     def misses(self, spectrum: np.ndarray) -> tuple[float, np.ndarray]:
         """How the other bins of a series predict each one's log rate.
@@ -104,7 +105,7 @@ class Periodogram:
         and larger than its neighbours', which it would drag along. Otherwise 0.
         """
         inverse, size = 1 / np.r_[spectrum[0], spectrum], len(self.level)
-        seen, after = self.weights > 1e-9, (self.shape[0] - size) // 2
+        seen, after = self.seen, (self.shape[0] - size) // 2
         level = np.interp(np.arange(size), np.flatnonzero(seen), self.level[seen])  # fills gaps
         # Past each end, a mirror image suits a rough series, and going straight on a smooth one.
         widths, straight = (self.shape[0] - size - after, after), level.copy()
@@ -113,6 +114,7 @@ class Periodogram:
         straight[widths[0] : -after] = level
         both = scipy.fft.rfft([np.pad(level, widths, "reflect"), straight]) * inverse
         both = scipy.fft.irfft(both, len(straight))[:, widths[0] : -after] / inverse.mean()
+        both[1, [0, 1, -2, -1]] /= math.sqrt(6)  # going straight on has six times the variance
         misses = np.choose(abs(both).argmin(axis=0), both) * seen
         usual = (np.median(abs(misses[seen])) / 0.6745) ** 2
         larger = self.counts * np.exp(np.clip(-misses, 0, 20))

@@ -40,7 +40,7 @@ from gpcox.triggering.response import Triggering
 RESERVED = ("intercept", "latent", "counts", "expected", "chain", "draw", "bin", "", ".")
 # Groups can each absorb a shared rate, whose scale would then drift towards 0 for ever.
 _SHARED_SCALE = (-1.0, 0.6)  # so it gets a log-normal prior
-_BESIDE_STEP = 0.2  # its mean beside a step to be found, which should take the largest change
+_BESIDE_STEP = 0.2  # the GP's mean scale beside an unknown step, which it must not stand in for
 _ORDINARY = 0.95  # the share of the bins that are surely no outliers
 _DRIFT = (3, 0.5)  # a season keeps its shape for at least this many periods, with this sd in logs
 
@@ -128,7 +128,7 @@ def specify(data: Any, options: Options) -> Specification:
     blocks = _together([*blocks, *fields], len(bounds))
     _check_names(blocks, parameters, terms, {field.name for field in fields})
     grain, padding = (
-        _per_axis(key, getattr(options, key), first.frame) for key in ("grain", "padding")
+        per_axis(key, getattr(options, key), first.frame) for key in ("grain", "padding")
     )
     return Specification(tuple(sources), tuple(blocks), parameters, terms, grain, padding)
 
@@ -218,7 +218,7 @@ def _fields(options: Options, context: Context, searching: bool) -> list[Block]:
     default = Matern32(dist.LogNormal(*_SHARED_SCALE) if grouped else scale)
     parts = [] if kernel is False else [default if kernel in (None, True) else kernel]
     blocks = [block for part in parts for block in gp.fields(part, context)]
-    blocks += _seasons(options.season, options.drift, context)
+    blocks += _seasons(options, context)
     if not grouped:
         if options.group_kernel is not None:
             raise ValueError("group_kernel= needs data with groups.")
@@ -237,12 +237,13 @@ def periods(season: Any) -> list[Any]:
     return list(season) if isinstance(season, list | tuple) else [season]
 
 
-def _seasons(season: Any, drift: bool, context: Context) -> list[Block]:
-    given, blocks = periods(season), list[Block]()
+def _seasons(options: Options, context: Context) -> list[Block]:
+    given, drift, blocks = periods(options.season), options.drift, list[Block]()
+    stem = "seasonal" if "season" in by_name(options.covariates) else "season"
     if drift and not given:
         raise ValueError("drift=True needs a season, as in season='1 year'.")
     for number, period in enumerate(given, 1):
-        name = f"season{number}" if len(given) > 1 else "season"
+        name = f"{stem}{number}" if len(given) > 1 else stem
         if isinstance(period, Season):
             blocks += period.blocks(name, context)
             continue
@@ -346,7 +347,7 @@ def _check_names(blocks: Sequence[Block], parameters: Parameters, terms: Any, fi
             seen.add(key)
 
 
-def _per_axis(name: str, value: Any, frame: Frame) -> tuple[Any, ...] | None:
+def per_axis(name: str, value: Any, frame: Frame) -> tuple[Any, ...] | None:
     if value is None:
         return None
     ndim = len(frame.axes)

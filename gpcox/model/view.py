@@ -91,6 +91,8 @@ def sample_counts(layout: Layout, observe: bool) -> None:
             if not number:
                 mean *= bins.effort.ravel() > 0
                 _record(source, mean.reshape(bins.shape), offset)
+                if source.cascade is not None and not observe:
+                    continue  # new counts would depend on each other
             seen = measurement.observed.reshape(shape) > 0
             mean = (
                 jnp.where(seen | (not observe), mean.reshape(shape), 1) + jnp.finfo(eta.dtype).tiny

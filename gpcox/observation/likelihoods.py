@@ -45,7 +45,7 @@ def _rising(function: Any, counts: Array, size: Array) -> Array:
     return (function(counts + size) - function(size)).astype(kind)
 
 
-def _logistic(x: Array) -> Array:
+def logistic(x: Array) -> Array:
     return 0.5 + 0.5 * namespace(x).tanh(x / 2)
 
 
@@ -254,7 +254,7 @@ class ZeroInflated(_Explicit):
     def _real(self, counts: Array, mean: Array) -> Array:
         """The probability that a count was not replaced."""
         xp = namespace(counts, mean, self)
-        return xp.where(counts > 0, 1.0, _logistic(xp.log(1 / self.zero_share - 1) - mean))
+        return xp.where(counts > 0, 1.0, logistic(xp.log(1 / self.zero_share - 1) - mean))
 
     def score(self, counts: Array, eta: Array) -> Array:
         mean = namespace(eta).exp(eta)
@@ -312,10 +312,10 @@ class Binomial(_Explicit):
         return counts * eta - self.trials * namespace(eta).logaddexp(0.0, eta)
 
     def score(self, counts: Array, eta: Array) -> Array:
-        return counts - self.trials * _logistic(eta)
+        return counts - self.trials * logistic(eta)
 
     def fisher(self, counts: Array, eta: Array) -> Array:
-        return self.trials * _logistic(eta) * _logistic(-eta)
+        return self.trials * logistic(eta) * logistic(-eta)
 
     def distribution(self, mean: Array) -> Any:
         return dist.Binomial(self.trials.astype(int), logits=jax.numpy.log(mean))

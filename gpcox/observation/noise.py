@@ -16,6 +16,7 @@ from gpcox.observation.likelihoods import (
     Poisson,
     Presence,
     ZeroInflated,
+    logistic,
 )
 from gpcox.priors.parameters import Parameters
 
@@ -66,7 +67,7 @@ class Outliers(Noise):
     def chances(self, counts: Array, eta: Array) -> list[Array]:
         """Of each kind, given a bin's count."""
         usual, wild = self._logs(counts, eta)
-        ordinary = 0.5 + 0.5 * namespace(usual).tanh((usual - wild) / 2)
+        ordinary = logistic(usual - wild)
         return [ordinary, 1 - ordinary]
 
     def factor(self, rng: np.random.Generator, counts: Array, mean: Array) -> Array:

@@ -16,6 +16,7 @@ from gpcox.observation.likelihoods import Likelihood, Poisson
 from gpcox.observation.noise import NAMED
 from gpcox.posterior.fit import Fit
 from gpcox.posterior.pairs import Pairs, pairs
+from gpcox.posterior.tables import plural_unit
 from gpcox.triggering import added
 
 _MORE_ZEROS = 1.05  # times the expected empty bins; fewer would change no answer
@@ -112,8 +113,9 @@ def _check(fit: Fit) -> Checks:
         unit = data.frame.axes[0].unit
         problems.append(
             f"Events clump more finely than the fitted rate: within {clumping[0]:.2g} "
-            f"{unit or 'unit'}s of each other there are {clumping[1]:.1f} times as many pairs as "
-            "it explains. Trust only totals over longer stretches, or count each clump once."
+            f"{plural_unit(unit) or 'units'} of each other there are {clumping[1]:.1f} times as "
+            "many pairs as it explains. Trust only totals over longer stretches, or count each "
+            "clump once."
             + " If events trigger events, pass triggering=gpcox.Triggering()."
             * (data.frame.time is not None)
         )

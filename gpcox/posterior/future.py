@@ -76,7 +76,7 @@ def _cascades(fit: Fit, bins: Counts, expected: np.ndarray, rng: Any) -> tuple[A
     """The background's `expected` counts with each draw's triggered events, and its counts."""
     if fit.events is None:
         return continued(
-            fit.cascade, bins.cuts[-1], expected, lambda mean: fit.likelihood(2).sample(rng, mean)
+            fit.cascade, bins, expected, lambda mean: fit.likelihood(2).sample(rng, mean)
         )
     simulate, boxes, counts = (
         Simulator(fit.cascade, bins.window),

@@ -34,7 +34,10 @@ def _before(model: Any, hidden: np.ndarray, options: Any) -> tuple[Any, np.ndarr
     data, events = model.data, model._specification.sources[0].events
     first = periods(data)[hidden].min()
     if not np.array_equal(hidden, periods(data) >= first):
-        raise ValueError("Bins that trigger others cannot be held out. Use backtest or score.")
+        raise ValueError(
+            "In this model events trigger events, so only the latest bins can be held out. Use "
+            "backtest or score, or build the model with triggering=False."
+        )
     start, end = data.cuts[-1][first], data.window.bounds[-1][1]
     fit = model.with_data(data.without(hidden) if events is None else events.before(start)).fit(
         **options

@@ -67,7 +67,11 @@ def growth_rates(fit: Fit, at: Any, over: Any, pick: Any) -> np.ndarray:
     index = fit.data.frame.time_for("A growth rate")
     axis, (start, end) = fit.data.frame.axes[index], fit.data.window.bounds[index]
     widest = float(np.diff(fit.data.cuts[index]).max()) if not fit.pointwise else 0.0
-    span = max(_SPAN * (end - start), 2 * widest) if over is None else axis.length(over)
+    span = (
+        np.clip(2 * widest, _SPAN * (end - start), end - start)
+        if over is None
+        else axis.length(over)
+    )
     if not 0 < span <= (end - start) * (1 + 1e-9):
         raise ValueError(f"over={over!r} must be a positive length within the window.")
     middle = end if at is None else float(axis.encode([at])[0])

@@ -16,10 +16,8 @@ from gpcox.reading import cells, periods
 from gpcox.reading.request import Request, fail, listed
 from gpcox.reading.table import find, key
 
-_RISES, _FALLS = (
-    8,
-    0.04,
-)  # counts look cumulative with this many rises, and at most this share of falls
+# Counts look cumulative with this many rises, and at most this share of falls.
+_RISES, _FALLS = 8, 0.04
 _BACKLOG = 5  # times the next steps; a first total this large holds events from before the table
 
 
@@ -32,8 +30,8 @@ def _edges(
         axis = Axis.of(name, [values], None, None)
         x, limits = axis.encode(values), request.window if name == time else None
         if limits is not None:
-            start, end = axis.encode(list(limits))
-            outside = keep & ~((x >= start) & (x < end))
+            start, end = (np.nan if limit is None else axis.encode([limit])[0] for limit in limits)
+            outside = keep & ((x < start) | (x >= end))
             if outside.any() and not (request.crop and (keep & ~outside).any()):
                 fail(column, outside, "lies outside the window. Widen it, or pass crop=True.")
             request.notes += [
@@ -74,7 +72,15 @@ def _counts(column: pd.Series, request: Request) -> tuple[np.ndarray, np.ndarray
     return np.where(bad, np.nan, values), ranged
 
 
+def _filled(values: np.ndarray) -> np.ndarray:
+    """Each gap along the last axis takes the value before it, or else after."""
+    rows = pd.DataFrame(values.reshape(-1, values.shape[-1]))
+    return rows.ffill(axis=1).bfill(axis=1).to_numpy().reshape(values.shape)
+
+
 def _differenced(counts: np.ndarray, source: pd.Series, rows: np.ndarray, request: Request) -> Any:
+    if request.cumulative and request.missing == "zero":
+        counts = np.where(rows < 0, _filled(counts), counts)
     steps = np.diff(counts, axis=-1)
     rises, falls = (steps > 0).sum(), (steps < 0).sum()
     if (
@@ -89,6 +95,10 @@ def _differenced(counts: np.ndarray, source: pd.Series, rows: np.ndarray, reques
         )
     if not request.cumulative:
         return counts
+    if lost := np.diff(_filled(counts), axis=-1)[np.isnan(steps)].clip(0).sum():
+        request.notes.append(
+            f"Took the bins after gaps in the totals as unobserved, with {plural(lost, 'event')}."
+        )
     falling = np.isin(np.arange(len(source)), rows[..., 1:][steps < 0])
     request.unreadable(source, falling, "is under the total before it.", "Took as unobserved")
     backlog = counts[..., :1] > _BACKLOG * (
@@ -135,8 +145,8 @@ def counts(
         fail(
             source,
             twice,
-            f"repeats an earlier row's bin. To add such rows up, pass add_rows=True, or to keep "
-            f"them apart, group=.{hint}",
+            "repeats an earlier row's bin. To add such rows up, pass add_rows=True, or to keep "
+            f"them apart, {'group=' if time else 'time= or group='}.{hint}",
         )
     rows = np.full(shape, -1)
     rows.flat[flat] = np.arange(len(flat))
@@ -162,7 +172,9 @@ def counts(
         values = (
             cells.parsed(column, request)
             if cells.looks_numeric(column)
-            else column.mask(cells.blank(column)).to_numpy(object, na_value=None)
+            else column.mask(cells.blank(column) & column.str.lower().ne("none")).to_numpy(
+                object, na_value=None
+            )
         )
         request.unreadable(
             column,
@@ -177,13 +189,25 @@ def counts(
             np.nan,
             ranged & ~bad,
         )
-    values = summed(seen) if time is None else _differenced(summed(seen), source, rows, request)
+    values = summed(seen)
+    if lost := np.nansum(seen[np.isnan(values.flat[flat])]):
+        request.notes.append(f"Left out {plural(lost, 'event')} of bins with an empty count too.")
+    if time is not None:
+        values = _differenced(values, source, rows, request)
     if absent := int((rows < 0).sum()):
         if request.missing is None and 0 < np.nanmin(values) < 3:
             raise ValueError(
                 f"{absent:,} bins have no row, and no row has a count of 0. Say what such bins "
                 "are, with missing='zero' or missing='unobserved'."
             )
+        if request.missing == "zero" and covariates:
+            raise ValueError(
+                f"{absent:,} bins have no row, and so no {next(iter(covariates))!r}. Give them "
+                "rows with a count of 0, or pass missing='unobserved'."
+            )
+        if request.missing == "zero" and extras:
+            extras = {name: _filled(own) for name, own in extras.items()}
+            request.notes.append("Gave each bin without a row the exposure of the row before it.")
         values[rows < 0] = 0 if request.missing == "zero" else np.nan
         request.notes.append(
             f"Took {plural(absent, 'bin')} without a row as {request.missing or 'unobserved'}."

@@ -22,11 +22,10 @@ _PARTS = {
     "minute": r"minute|min",
     "second": r"second|sec",
 }
+_CLOCK_NAMES = r"time( (of|occ)\w*.*)?|(local|clock|start|event|utc|acq|crash) ?time"
 _CLOCK = r"(?i)\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)?(?: ?[ap]m)?"
-_REGULAR = (
-    8,
-    0.8,
-)  # distinct times, and the share of their gaps that are alike, in a table of bins
+# A table of bins has at least this many distinct times, with this share of their gaps alike.
+_REGULAR = (8, 0.8)
 
 
 def _part(column: pd.Series) -> str | None:
@@ -36,13 +35,12 @@ def _part(column: pd.Series) -> str | None:
 def _is_clock(column: pd.Series) -> bool:
     """Times of day, as 13:05, or as 1305 in a column whose name says so."""
     text = column.head(500).astype(TEXT).fillna("")
-    short = cells.matches(text, r"(?:[01]?\d|2[0-3])?[0-5]?\d") & ("time" in key(column.name))
+    short = cells.matches(text, r"(?:[01]?\d|2[0-3])?[0-5]?\d")
+    short = short & bool(re.fullmatch(_CLOCK_NAMES, key(column.name)))
     return bool((cells.matches(text, _CLOCK) | short).mean() > 0.8)
 
 
-def time_columns(
-    table: pd.DataFrame, request: Request, taken: list[Any], needed: bool
-) -> list[pd.Series]:
+def time_columns(table: pd.DataFrame, request: Request, taken: list[Any]) -> list[pd.Series]:
     if request.time is not None:
         return [cells.plain(find(table, name)) for name in listed(request.time)]
     free = [cells.plain(c) for name, c in table.items() if name not in (*taken, "geometry", "")]
@@ -50,16 +48,22 @@ def time_columns(
     if not dated and "year" in parts and len(parts) > 1:
         return list(parts.values())
     found = dated or [c for c in free if cells.looks_numeric(c)] or free
-    if len(found) > 1 or not (dated or needed):
-        found = [c for c in found if key(c.name) in _TIME_NAMES] or found * needed
-    if len(found) != 1 and (needed or found):
+    if len(found) > 1:
+        found = [c for c in found if key(c.name) in _TIME_NAMES] or found
+    if len(found) != 1:
         names = [column.name for column in found] or list(table.columns)
         raise ValueError(f"Which column holds the time? Pass time= with one of {names!r:.400}.")
-    if dated and found and not found[0].head(500).astype(TEXT).str.contains(r"\d:\d").any():
+    unique = request.count and found[0].is_unique  # then the date alone tells the bins apart
+    if dated and not unique and not found[0].head(500).astype(TEXT).str.contains(r"\d:\d").any():
         clocks = [c for c in free if c is not found[0] and _is_clock(c)]
         hours = [parts[p] for p in ("hour", "minute", "second") if p in parts and "hour" in parts]
         return found + (clocks if len(clocks) == 1 else hours)
     return found
+
+
+def any_dated(table: pd.DataFrame, taken: list[Any]) -> bool:
+    free = (cells.plain(c) for name, c in table.items() if name not in (*taken, "geometry"))
+    return any(cells.looks_dated(column) or _part(column) == "year" for column in free)
 
 
 def joined(columns: list[pd.Series]) -> pd.Series:
@@ -109,10 +113,13 @@ def lengthened(table: pd.DataFrame, request: Request) -> pd.DataFrame:
     dated, counts = dated_names(table.columns), listed(request.count)
     if len(counts) > 1:
         names = [find(table, name).name for name in counts]
-        request.count, request.group = "count", "series"
-        return table.melt(
-            [c for c in table if c not in names], names, "series", "count", ignore_index=False
-        )
+        others = [name for name in table if name not in names]
+        long = table.melt(others, names, "(series)", "(counts)", ignore_index=False)
+        if request.group:
+            labels = find(long, request.group).astype(TEXT).to_numpy()
+            long["(series)"] = labels + ", " + long["(series)"].astype(str).to_numpy()
+        request.count, request.group = "(counts)", "(series)"
+        return long
     if dated.sum() < 3 or counts or request.time is not None:
         return table
     labels = [

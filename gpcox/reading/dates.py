@@ -175,7 +175,7 @@ def _parse(text: pd.Series, form: str) -> pd.Series:
     dates = pd.to_datetime(text, format=form or "ISO8601", **options).dt.as_unit("us")
     if not form and dates.isna().any():
         # Month names and the like. Without a full year, a parser would guess.
-        rest = text[dates.isna() & text.str.contains(r"\d{4}")]
+        rest = text[unread := (dates.isna() & text.str.contains(r"\d{4}")).to_numpy(bool)]
         leap = rest.str.contains(r"\d:\d\d:60|[ T]24:00").to_numpy(
             bool
         )  # roundings of the next instant
@@ -185,7 +185,7 @@ def _parse(text: pd.Series, form: str) -> pd.Series:
         rest = rest.str.replace(r"(?:GMT|UTC)([+-]\d+)(?: \(.*\))?", r" \1", regex=True)
         rest = rest.str.replace(r"(?i)^(\d{4})[- ]q(\d)$", r"\1Q\2", regex=True)
         found = pd.to_datetime(rest, format="mixed", **options) + pd.to_timedelta(1 * leap, "s")
-        dates[rest.index] = found.dt.as_unit("us")
+        dates[unread] = found.dt.as_unit("us").array
     return dates.mask(((text.str.len() < 4) | text.isin(["today", "now"])).to_numpy(bool))
 
 

@@ -1,6 +1,7 @@
 """From the labels of rows to the edges of the bins that they stand for."""
 
 import math
+import re
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,7 @@ def _lattice(x: np.ndarray) -> np.ndarray | None:
 
 
 def _months(axis: Axis, x: np.ndarray, ends: bool | None) -> np.ndarray | None:
+    """Edges of whole months, if the times are all on one date of the month or at its end."""
     clock = axis.decode(x, clock=True)
     months, days = clock.astype("M8[M]"), clock.astype("M8[D]")
     step, date = int(np.gcd.reduce(np.diff(months).astype(int))), (days - months).astype(int)
@@ -47,13 +49,13 @@ def _months(axis: Axis, x: np.ndarray, ends: bool | None) -> np.ndarray | None:
 def timed(axis: Axis, x: np.ndarray, name: str, request: Request) -> tuple[np.ndarray, float]:
     """The edges for the sorted times `x`, and a shift that puts each time inside its bin."""
     gaps, ends = np.diff(x), request.period_end
-    if axis.dated and (edges := _months(axis, x, ends)) is not None:
-        return edges, 0.01 * gaps.min()
-    if ends is None and {"end", "ending", "ended"} & set(name.split()):
+    if ends is None and re.search(r"(\b|week|month|year|period)end(ing|ed)?(\b|date)", name):
         request.notes.append(
             f"Took {name!r} as the end of each period. If not, pass period_end=False."
         )
         ends = True
+    if axis.dated and (edges := _months(axis, x, ends)) is not None:
+        return edges, 0.01 * gaps.min()
     clock = axis.decode(x, clock=True)
     daily = axis.dated and (clock == clock.astype("M8[D]")).all()
     if axis.dated and not daily and axis.zone is None and gaps.min() > axis.length("22 hours"):
@@ -67,8 +69,8 @@ def timed(axis: Axis, x: np.ndarray, name: str, request: Request) -> tuple[np.nd
         raise ValueError(
             f"The rows' spacing changes at {axis.show(x[changes.argmax()])}. If each counts all "
             "since the row before, pass period_end=True, and if all until the next, "
-            "period_end=False. "
-            "If the bins between have no rows, pass missing='unobserved' or missing='zero'."
+            "period_end=False. If the bins between have no rows, pass "
+            "missing='unobserved' or missing='zero'."
         )
     if daily and ends:  # a period runs to the end of its last day
         x = axis.from_clock(clock + _DAY)
@@ -88,10 +90,10 @@ def timed(axis: Axis, x: np.ndarray, name: str, request: Request) -> tuple[np.nd
 
 
 def extended(axis: Axis, cuts: np.ndarray, start: float, end: float) -> np.ndarray:
-    """Continue the rows' bins to fill the window."""
+    """Continue the rows' bins to fill the window, whose start or end may be NaN."""
     step = axis.step_of(cuts)
     width = axis.length(step)
-    before = max(0, math.floor((cuts[0] - start) / width + 0.1))
+    before = math.floor(np.fmax((cuts[0] - start) / width + 0.1, 0))
     # Calendar steps start from the month or day that holds the given time.
     nudge = axis.length("3 days" if "month" in step else "3 hours") if isinstance(step, str) else 0
     earlier = axis.steps(cuts[0] - before * width + nudge, cuts[0] + width, step, align=False)

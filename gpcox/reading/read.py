@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from gpcox.data import gis
+from gpcox.data.axes import is_dates
 from gpcox.data.counts import Counts
 from gpcox.data.events import Events, OutsideWindow
 from gpcox.data.labels import plural
@@ -73,15 +74,13 @@ def read(source: Any, **options: Any) -> Events | Counts:
     taken = [*uses.values(), *(find(table, name).name for name in listed(request.covariates))]
     axes, places, keep = _places(table, crs, request)
     taken += [request.key]
-    # A map has a time only if one is named, or if its rows of counts repeat their places.
-    repeated = (
-        places is not None
-        and not request.group
-        and not request.add_rows
-        and pd.Index(places[1][keep]).has_duplicates
-    )
-    timed = request.time is not None or repeated or not (axes or places)
-    parts = columns.time_columns(table, request, taken, True) if timed else []
+    _refuse_idle(request, mapped := bool(axes or places))
+    timed = request.time is not None or request.window is not None or not mapped
+    if not timed and places is not None:  # rows that repeat a region may differ in their date
+        labels = find(table, request.group)[keep].to_numpy() if request.group else 0
+        repeated = pd.DataFrame({"place": places[1][keep], "group": labels}).duplicated().any()
+        timed = repeated and (not request.add_rows or columns.any_dated(table, taken))
+    parts = columns.time_columns(table, request, taken) if timed else []
     time = None
     if parts:
         column = columns.joined(parts)
@@ -108,12 +107,9 @@ def read(source: Any, **options: Any) -> Events | Counts:
         raise ValueError("No row could be read.")
     if request.window is not None and all(isinstance(end, str) for end in request.window):
         limits = pd.Series(list(request.window), ["start", "end"], cells.TEXT, "window")
-        request.window = tuple(
-            dates.times(
-                limits,
-                dataclasses.replace(request, date_format=None, decimal=".", skip_unreadable=False),
-            )
-        )
+        form = None if is_dates(axes[time]) else "number"
+        plain = dataclasses.replace(request, date_format=form, decimal=".", skip_unreadable=False)
+        request.window = tuple(dates.times(limits, plain))
     if request.count:
         data: Any = bins.counts(table, axes, time, keep, places, request)
     else:
@@ -124,6 +120,20 @@ def read(source: Any, **options: Any) -> Events | Counts:
         data = _events(table, axes, time, keep, request)
     data.notes = tuple(dict.fromkeys(request.notes))
     return data
+
+
+def _refuse_idle(request: Request, mapped: bool) -> None:
+    """An argument that has no effect would leave the user believing that it had."""
+    idle = ["marks"] if request.count else ["cumulative", "period_end", "add_rows", "missing"]
+    kind = "counts" if request.count else "events, which is what they are without count="
+    for name in (name for name in idle if getattr(request, name)):
+        raise ValueError(f"{name}= has no meaning for rows that are {kind}. Leave it out.")
+    if request.region is not None and not mapped:
+        raise ValueError("region= needs the columns of a map, x= and y=.")
+    if request.region is not None and request.count:
+        raise ValueError(
+            "region= is for events. Leave out the rows of counts that were not watched."
+        )
 
 
 def _places(
@@ -157,8 +167,9 @@ def _places(
                 raise ValueError(
                     "The rows are regions and not points. Name their counts with count=."
                 )
-            regions = pd.Series(shapes[keep], _names(table[keep], request))
-            return {}, (regions, np.cumsum(keep) - 1), keep
+            place = pd.factorize(np.where(keep, shapely.to_wkb(shapes), None))[0]
+            first = keep & ~pd.Index(place).duplicated()  # a region may have a row for each period
+            return {}, (pd.Series(shapes[first], _names(table[first], request)), place), keep
         axes = {"x": shapely.get_x(shapes), "y": shapely.get_y(shapes)}
         if request.lonlat is not False and gis.in_degrees(request.crs):
             axes = dict(zip(("longitude", "latitude"), axes.values()))
@@ -187,7 +198,7 @@ def _names(table: pd.DataFrame, request: Request) -> Any:
 
 
 def _regions(table: pd.DataFrame, request: Request) -> tuple[pd.Series, np.ndarray]:
-    """The regions that have rows, by name, and each row's number among them or else -1."""
+    """The regions by name, and each row's number among them or else -1."""
     if not request.count:
         raise ValueError(
             "regions= needs count=. For the area in which events were watched, pass region=."

@@ -26,9 +26,9 @@ _WORDS = (
     "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec|mon|tue|wed|thu|fri|sat|sun)[a-z]*"
     "|utc|gmt|[a-z]{1,2}[sde]t|[ap]m|st|nd|rd|th|[tzewq]"
 )
-_VALUE = re.compile(rf"(?=.*\d)(?![tzewq]\d+$)([-\u2212+\d\s.,:/']|{_WORDS})+", re.IGNORECASE)
+_VALUE = re.compile(rf"(?=.*\d)(?![tzewq]\d+$)<?([-\u2212+\d\s.,:/']|{_WORDS})+", re.IGNORECASE)
 _FOOTER = re.compile(
-    r"(grand |sub)?(totals?|sum|summe|(ins)?gesamt|all|sources?|notes?)\b|[*©]", re.IGNORECASE
+    r"(grand |sub)?(totals?|sum|summe|(ins)?gesamt|sources?|notes?)\b|all$|[*©]", re.IGNORECASE
 )
 
 
@@ -57,6 +57,7 @@ def load(source: Any, request: Request) -> pd.DataFrame:
         ):
             table = table.reset_index()
         table = table.reset_index(drop=True)
+        table = table.rename(columns={getattr(source, "active_geometry_name", None): "geometry"})
         table.attrs["crs"] = gis.crs_of(source)
     else:
         raise TypeError(f"A {type(source).__name__} is no table. Give a path or a data frame.")
@@ -197,8 +198,9 @@ def _headed(cells: pd.DataFrame, request: Request) -> pd.DataFrame:
     valued = [
         i for i, row in rows.items() if any(map(_VALUE.fullmatch, row)) and row[0][:2] != "# "
     ]
-    if not valued:
+    if not valued:  # no row holds a number or a date
         raise ValueError("The file holds no table of dates or numbers. Save it as CSV or Parquet.")
+    # Rows that may be the header: with the names asked for, with dates, or words above values.
     usual = sorted(sum(map(bool, rows[i])) for i in valued)[len(valued) // 2]
     full = [i for i, row in rows.items() if sum(map(bool, row)) >= max(usual - 1, min(usual, 2))]
     named = [i for i, row in rows.items() if wanted and wanted <= set(map(key, row))]
@@ -229,7 +231,8 @@ def dated_names(names: Any) -> Any:
     return (
         years
         if years.sum() > 2
-        else names.str.match(r"\d+[-./]\w+").to_numpy(bool) & looks_dated(names)
+        else names.str.match(r"\d+[-./]\w+|[A-Za-z]{3,9}[- ]\d{4}$").to_numpy(bool)
+        & looks_dated(names)
     )
 
 

@@ -62,6 +62,9 @@ class Term:
 
     only: Any = None
 
+    def __init__(self, *, only: Any = None) -> None:
+        self.only = self.only if only is None else only
+
     def columns(self, *coordinates: Any) -> Mapping[str, Any]:
         """By name, known functions of the coordinates. Each gets a fitted coefficient."""
         raise NotImplementedError

@@ -45,6 +45,8 @@ class Holidays(Term):
         if np.isnat(instants(dates, axis.zone)[0]).any():
             raise ValueError(f"The holidays {name!r} hold a missing date. Leave it out.")
         texts = sorted({str(day)[5 * self.yearly :] for day in days})
+        if self.yearly and self.coefficient is not None:
+            raise ValueError(f"With yearly=True, each date of {name!r} has its own coefficient.")
         prior = dist.Normal(0.0, _SIZE) if self.coefficient is None else self.coefficient
         basis: Basis = (
             Independent(1, len(texts)) if self.yearly else Scalars.of({name: Prior.of(name, prior)})
@@ -71,11 +73,10 @@ class Days(Block):
             sets = [np.array(self.dates, "M8[D]")]
         else:
             first, last = axis.decode([low.min(), high.max()], clock=True).astype("M8[Y]")
-            months = np.arange(first, last + 1).astype("M8[M]")
-            sets = [
-                (months + np.timedelta64(int(d[:2]) - 1, "M")) + (int(d[3:]) - 1) * _DAY
-                for d in self.dates
-            ]
+            # With leap years on both sides, so that the 29th of February has a day.
+            every = np.arange(first - 8, last + 9, dtype="M8[D]")
+            texts = np.datetime_as_string(every)
+            sets = [every[np.char.endswith(texts, date)] for date in self.dates]
         shares = [
             np.diff(_elapsed(axis, days, [low, high]), axis=0) / (high - low) for days in sets
         ]

@@ -48,7 +48,11 @@ class Step(Term):
                 list(self.time) if isinstance(self.time, tuple | list) else [self.time]
             )
         inside = start <= times[0] < times[-1] <= end if times[1:].size else start < times[0] < end
-        if len(times) > 2 or not (inside or self.coefficient is not None):
+        if (
+            len(times) > 2
+            or (np.diff(times) <= 0).any()
+            or not (inside or self.coefficient is not None)
+        ):
             raise ValueError(
                 f"The step {name!r} at {self.time!r} must lie inside the window, from "
                 f"{axis.show(start)} to {axis.show(end)}, with data on both sides."

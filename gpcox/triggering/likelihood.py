@@ -20,7 +20,7 @@ from gpcox.data.events import Events
 from gpcox.observation.likelihoods import Likelihood
 from gpcox.priors.parameters import Values, bind
 from gpcox.triggering.past import Past, lagged
-from gpcox.triggering.response import Response
+from gpcox.triggering.response import SIGNED, Response
 
 _DIFFERENCE = 1e-6  # the relative step by which the weights are differentiated
 _POOLED = 0.5  # events' worth of the overall share, in a cell's share of background
@@ -48,7 +48,7 @@ class Excited(Likelihood):
             if not np.ndim(getattr(own, key)):  # fixed, or unused
                 slopes.append(0 * like)
                 continue
-            step = _DIFFERENCE * (abs(value := getattr(own, key)) + 1e-3 * ("mark" in key))
+            step = _DIFFERENCE * (abs(value := getattr(own, key)) + 1e-3 * (key in SIGNED))
             change = own.replace(**{key: value + step}).weights() - weights
             slopes.append((change * by_weights).sum(-1, keepdims=True) / step * like)
         slopes[0] = slopes[0] + score * self.tied / (1 - own.branching)
@@ -131,6 +131,7 @@ class ExcitedCounts(Excited):
         score, inner = self.inner.slopes(counts, whole)
         by_weights = -(score * namespace(whole).exp(-whole) * self.observed) @ self.features
         own = self._slopes(score * share, by_weights, self.observed / self.observed.sum())
+        # One slope for each leaf, in their order: the parameters, the fixed arrays, the inner ones.
         fixed = len(jax.tree.leaves((self.response, self.features))) - len(own)
         return score * share, [*own, *[0.0] * fixed, *inner]
 

@@ -202,17 +202,17 @@ def lagged(data: Counts, response: Response) -> np.ndarray:
     """For counts: each bin's (flat) expected offspring of its own earlier bins, (bins, rates)."""
     cuts, rates = data.cuts[-1], np.exp(response.log_rates)
     sums = decayed(cuts[1:] - 1e-9 * np.diff(cuts), known(data).T, rates, cuts[:-1])
-    shares = -np.expm1(-np.outer(np.diff(cuts), rates))
-    return np.moveaxis(sums * shares[..., None], -1, 0).reshape(-1, len(rates))
+    shares = -np.expm1(-np.outer(np.diff(cuts), rates)) * coverage(data)[..., None]
+    return (np.moveaxis(sums, -1, 0) * shares).reshape(-1, len(rates))
+
+
+def coverage(bins: Counts) -> np.ndarray:
+    """The effort (series, periods) per unit of time. Parents and offspring are seen in step."""
+    return np.nan_to_num(bins.effort).reshape(-1, bins.shape[-1]) / np.diff(bins.cuts[-1])
 
 
 def known(data: Counts) -> np.ndarray:
-    """The counts (series, periods). One that was not observed takes the level of its neighbours."""
+    """The counts over their `coverage`. One that was not observed takes its neighbours' level."""
     counts, seen = (a.reshape(-1, data.shape[-1]) for a in (data.rough_counts, data.informative))
-    steps = np.arange(counts.shape[1])
-    return np.array(
-        [
-            np.interp(steps, steps[own], row[own]) if own.any() else row
-            for row, own in zip(counts, seen)
-        ]
-    )
+    steps, rows = np.arange(counts.shape[1]), zip(counts / np.where(seen, coverage(data), 1), seen)
+    return np.array([np.interp(steps, steps[s], row[s]) if s.any() else row for row, s in rows])

@@ -27,9 +27,12 @@ FEWEST = 10  # events, from which the scales are set
 _STEP, _FINE_STEP = 1.25, 0.3  # between scales in logs; the second is for one exponential decay
 _BLUR = 0.6  # of that step: the sd over which its rate is spread, to be smooth in the parameter
 _SLOWEST, _FASTEST = 0.02, (30.0, 1e4)  # rates: over the window's length, and over the mean gap
+_PAST_FIXED = 10.0  # the rates reach this far past that of a fixed decay_scale
+SIGNED = ("mark_productivity", "mark_spread")  # the other parameters are positive
 _SHARES = ("branching", "earlier")
 _SHARE_SD, _EARLIER_SD = 2.5, 1.5  # of their logits
-_KNOTS, _TILT = 7, 0.8  # marks at which productivity is exact; between them it is for this slope
+_KNOTS = 7  # marks at which the productivity is exact
+_TILT = 0.8  # between two, it is interpolated as if its log rose by this much per sd of the marks
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,6 +89,9 @@ class Triggering:
             gap, lags = span / count * len(data.groups or [0]), np.diff(np.sort(events.x[:, time]))
             usual = dist.LogNormal(math.log(gap * (0.1 if power else 0.5)), 2.0)
             fastest = np.clip(3 * gap / (np.quantile(lags, 0.01) + 1e-300), *_FASTEST) / gap
+        if not isinstance(self.decay_scale, dist.Distribution | None):
+            fixed = data.frame.axes[time].length(self.decay_scale)
+            fastest = max(fastest, _PAST_FIXED / fixed) if fixed > 0 else fastest
         priors = {"branching": _share(_SHARE_SD), "decay_scale": usual}
         priors |= {"decay_power": dist.LogNormal(math.log(1.3), 0.3)} if power else {}
         log_rates = np.arange(
@@ -126,7 +132,7 @@ class Triggering:
         for key, prior in priors.items():
             value, low = (
                 prior if given[key] is None else given[key],
-                -math.inf if "mark" in key else 0.0,
+                -math.inf if key in SIGNED else 0.0,
             )
             if not isinstance(value, dist.Distribution):
                 value = (

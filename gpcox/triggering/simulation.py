@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from gpcox.data.counts import Counts
 from gpcox.data.events import Events
 from gpcox.data.windows import Window
 from gpcox.triggering.likelihood import Cascade
-from gpcox.triggering.past import known, surviving
+from gpcox.triggering.past import coverage, known, surviving
 
 _CRITICAL = 0.98  # offspring of a simulated event within the span, at most, so that cascades end
 
@@ -74,7 +75,9 @@ class Simulator:
         )
         sd = self.sds[chosen(shares[parents] @ sizes)]
         new[:, :-1] += sd[:, None] * rng.standard_normal(new[:, :-1].shape)
-        inside = self.window.contains(new)
+        inside, data = self.window.contains(new), self.cascade.data
+        if data.density is not None:
+            inside[inside] = data.density.at(data.frame, new[inside]) > 0
         return (
             new[inside],
             member[parents][inside],
@@ -83,21 +86,27 @@ class Simulator:
 
 
 def continued(
-    cascade: Cascade, cuts: np.ndarray, background: np.ndarray, sample: Any
+    cascade: Cascade, bins: Counts, background: np.ndarray, sample: Any
 ) -> tuple[Any, Any]:
-    """For counts: the means and counts (draws, ..., periods) between `cuts`, bin after bin."""
+    """For counts: the means and counts (draws, ..., periods) in later `bins`, one after another."""
     data, response = cascade.data, cascade.response.draws(slice(None))
     rates, weights = np.exp(response.log_rates), response.weights()
-    ends = data.cuts[-1][1:]
+    cuts, ends, usual = bins.cuts[-1], data.cuts[-1][1:], np.median(np.diff(data.cuts[-1]))
     before = ends <= cuts[0] + 1e-9 * np.ptp(ends)
     state = known(data)[:, before] @ np.exp(-np.outer(np.maximum(cuts[0] - ends[before], 0), rates))
     state = weights[:, None] * state
     offspring = weights @ -np.expm1(-rates * np.ptp(cuts))
     damped = weights * np.minimum(1, _CRITICAL / (offspring + 1e-300))[:, None]
-    means = background.reshape(len(weights), -1, len(cuts) - 1).copy()
-    counts = np.zeros(means.shape, int)
-    for step, width in enumerate(np.diff(cuts)):
-        means[..., step] += state @ -np.expm1(-rates * width)
-        counts[..., step] = sample(means[..., step])
-        state = state * np.exp(-rates * width) + counts[..., step, None] * damped[:, None]
+    own = background.reshape(len(weights), -1, len(cuts) - 1)
+    means, counts = np.zeros(own.shape), np.zeros(own.shape, int)
+    for step, (width, seen) in enumerate(zip(np.diff(cuts), coverage(bins).T)):
+        parts = max(1, round(width / usual))  # a generation takes one of the data's bins
+        fading = np.exp(-rates * width / parts)
+        for _ in range(parts):
+            triggered = state @ (1 - fading)
+            drawn = sample(mean := own[..., step] / parts + seen * triggered)
+            means[..., step] += mean
+            counts[..., step] += drawn
+            parents = np.where(seen > 0, drawn / (seen + 1e-300), triggered)
+            state = state * fading + parents[..., None] * damped[:, None]
     return means.reshape(background.shape), counts.reshape(background.shape)
