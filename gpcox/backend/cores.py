@@ -16,6 +16,7 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 PIECE = 120_000  # numbers in each of a piece's arrays
+_SHARED = 16  # times its own numbers that a piece may read of what all pieces share
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 MOST_THREADS = 8  # more would only queue for the interpreter
 
@@ -75,10 +76,12 @@ def each(function: Callable[[Any], Any], items: Any) -> list[Any]:
         return list(pool.map(run, items))
 
 
-def in_pieces(function: Callable[[Any], Any], batch: Any, width: int) -> Any:
-    """`function(batch)`, for work that takes `width` numbers a row."""
+def in_pieces(function: Callable[[Any], Any], batch: Any, width: int, shared: int = 0) -> Any:
+    """`function(batch)`, for work that takes `width` numbers a row and reads `shared` others."""
     rows = len(jax.tree.leaves(batch)[0])
     wanted = -(-rows * width // PIECE)
+    # Each piece reads the large matrices afresh, so with those, fewer pieces are quicker.
+    wanted = min(wanted, max(2, -(-rows * width * _SHARED // (shared + 1))))
     if wanted == 1:
         return function(batch)
     # The pieces do not depend on the number of cores, so neither does the rounding.

@@ -146,7 +146,8 @@ def batched(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
 
         if namespace(shared[0]) is np:
             batch, width = cast(batch, jax.dtypes.canonicalize_dtype(float)), shared[0].traits.width
-            return cores.in_pieces(functools.partial(function, shared), batch, width)
+            largest = max(map(np.size, jax.tree.leaves(shared)))
+            return cores.in_pieces(functools.partial(function, shared), batch, width, largest)
         return compiled(mesh(), shared, jax.tree.map(on_device, batch))
 
     return call

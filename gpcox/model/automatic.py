@@ -30,6 +30,7 @@ from gpcox.triggering.response import Triggering
 _CALENDAR = {"1 day": "1 hour", "1 week": "1 day", "1 year": "1 week"}
 _LEAST_PERIODS, _LEAST_BINS = 1.8, 3.5  # a season must be seen about twice, and span some bins
 _CLEAR = 3.0  # nats of evidence for a pattern; chance gives this about once in a hundred
+_BURSTY = 4.0  # times as much for a season of a cascade, where two bursts can pass for one
 _SCATTERED = 2.5  # sd of scatter beyond Poisson's that call for noise; chance gives this as seldom
 _LONGEST = (2**13, 2**12)  # bins that are screened: for a series, and for a season or a map
 _FEWEST = 8  # bins along an axis, under which nothing can be told apart
@@ -39,7 +40,7 @@ _EVENT_BINS = 4  # per event, in which their clumping is sought
 # Log-normal priors: the median, and the sd in logs. Lengths are in windows.
 _TREND = ((0.5, 1.0), (0.6, 0.5))  # scale and length: it outlasts a forecast, and may bend
 _SHORT = ((0.3, 1.3), (1 / 30, 1.0))
-_BENEATH = ((0.3, 0.8), (0.4, 1.3))  # the one curve under triggering, which explains much change
+_BENEATH = ((0.2, 0.7), (0.25, 0.8))  # the one curve under triggering, which explains much change
 _CHANGES = (0.25, 0.7)  # how long a change to the map lasts
 _REGIONAL = (-1.4, 1.2)  # logit-normal, from a region's width to half the map's
 # A rough term can pass for noise, and leave the dispersion free to wander towards 0. So where the
@@ -215,21 +216,22 @@ def _periods(first: Any, counts: Counts, time: int, options: Options) -> list[An
         finest = axis.length(first.ticks[time]) if first.ticks[time] else 0.0
     elif not is_even(counts.cuts[time]) and np.ptp(widths) > finest / 2:
         return []  # the periodogram needs bins that are about even
+    clear = _CLEAR * (_BURSTY if options.triggering else 1)
     observed = np.moveaxis(counts.informative, time - len(counts.cuts), 0)
     span = widths @ observed.reshape(len(widths), -1).any(axis=1)
     return [
         period
         for period, step in (_CALENDAR.items() if axis.unit in MICROSECONDS else ())
         if _LEAST_BINS * finest < axis.length(period) < span / _LEAST_PERIODS
-        and _repeats(axis, period, step, *_series(first, counts, time, step))
+        and _evidence(axis, period, step, *_series(first, counts, time, step)) > clear
     ]
 
 
-def _repeats(axis: Axis, period: str, step: str, series: Series, width: float) -> bool:
+def _evidence(axis: Axis, period: str, step: str, series: Series, width: float) -> float:
     factor = max(1, round(axis.length(step) / width))
     series, bins = series.pooled([factor]), axis.length(period) / width / factor
     if not series.counts.any():
-        return False
+        return 0.0
     # The stretch with the most events stands for a long series.
     totals = np.cumsum(np.r_[0, series.counts])
     start = (
@@ -240,7 +242,7 @@ def _repeats(axis: Axis, period: str, step: str, series: Series, width: float) -
     periodogram = Periodogram(Series(*(a[start : start + _LONGEST[1]] for a in series)))
     background = periodogram.background()
     seasonal = periodogram.fit(background + periodogram.season(bins))[0]
-    return seasonal - periodogram.fit(background)[0] > _CLEAR
+    return seasonal - periodogram.fit(background)[0]
 
 
 def _screen(series: Series, periods: list[float]) -> Findings:

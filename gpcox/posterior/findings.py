@@ -19,7 +19,7 @@ _SHARP = 0.5  # of the window or the period; a peak whose interval is wider says
 
 
 def effects(fit: Answers) -> list[str]:
-    """Of each covariate, step and holiday that has one number."""
+    """Of each covariate, step and holiday."""
     lines = []
     for block in fit.blocks:
         single = isinstance(block, Change | Days) or (
@@ -29,9 +29,24 @@ def effects(fit: Answers) -> list[str]:
             change = fit.effect(block.name)
             if change.draws.ndim == 1:
                 lines.append(repr(change.percent()))
+        elif block.points is not None and block.name in getattr(block, "covariates", ()):
+            lines.append(_extremes(fit, block.name))
         if isinstance(block, Change) and block.time is None:
             lines.append(repr(fit.when(block.name)))
     return lines
+
+
+def _extremes(fit: Answers, name: str) -> str:
+    """A factor or a smooth in one number: where it is highest, against where it is lowest."""
+    effect = fit.effect(name)
+    (values,), order = effect.coords.values(), np.argsort(effect.median)
+    low, high = (
+        significant(value) if isinstance(value, float) and value % 1 else f"{value}".removesuffix(".0")
+        for value in np.asarray(values, object)[order[[0, -1]]]
+    )
+    ratio = effect.draws[:, order[-1]] / effect.draws[:, order[0]]
+    title = f"effect of {name}, at its highest ({high}) over its lowest ({low})"
+    return repr(Estimate(ratio, title, "times the rate"))
 
 
 def regions(fit: Any) -> list[str]:
