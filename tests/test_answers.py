@@ -183,3 +183,9 @@ def test_a_covariate_that_is_a_function_of_time_goes_on_in_a_forecast():
 @pytest.mark.parametrize("seed", range(3))
 def test_a_few_cases_of_the_sweep(seed):
     assert sweep.case(seed)["cover"] > 0.6
+
+
+def test_a_doubling_time_of_unclear_direction_has_no_upper_end():
+    fit = CoxProcess(Counts(np.full(40, 50), np.arange(41)), True).fit(draws=200)
+    ends = abs(np.array(fit.doubling_time().interval()))
+    assert ends.max() == np.inf and ends.min() > 20

@@ -159,8 +159,8 @@ def test_the_ends_of_a_smooth_series_are_outliers_only_if_they_break_off(rng):
     weeks = pd.date_range("2020", periods=157, freq="7D")
     counts = rng.poisson(30_000 * np.exp(0.5 * np.sin(np.arange(156) / 8.3)))
     assert "outliers" not in CoxProcess(Counts(counts, weeks)).found
-    counts[-1] //= 2
-    assert "outliers" in CoxProcess(Counts(counts, weeks)).found
+    for broken in (np.r_[counts[:-1], counts[-1] // 2], np.r_[rng.poisson(100, 155), 5]):
+        assert "outliers" in CoxProcess(Counts(broken, weeks)).found
 
 
 def test_a_long_gap_makes_no_pattern(rng):
@@ -178,3 +178,11 @@ def test_new_events_without_a_window_continue_the_watch():
     model = CoxProcess(Events([1.0, 5, 9], (0, 10), groups=list("aba")), False)
     longer = model.extended(Events([14.0, 15], groups=list("bb"))).data
     assert longer.volume.sum() == pytest.approx(15) and longer.counts.sum(axis=1).tolist() == [2, 3]
+
+
+def test_a_groups_outbreaks_are_no_trend(rng):
+    bursts = np.exp([2 * np.sin(DAY / 2.3) * np.sin(DAY / 5.1), 0 * DAY])
+    data = Counts(rng.poisson([[20], [200]] * bursts * (1 + (DAY % 7 < 2))), DAYS, groups="ab")
+    fit = CoxProcess(data, season="1 week").fit(draws=100)
+    for group, row in zip("ab", data.counts):
+        np.testing.assert_allclose(fit.trend(group=group).median, row.mean(), rtol=0.15)

@@ -134,3 +134,24 @@ def test_playground_follows_the_mouse(compilations):
     for x in (1, 1.4, 1.8, 2.2, 2.6):
         click(x, 0.5 * window.ax.get_ylim()[1])
     assert curve(2) > 1.5 * curve(8) and not compilations
+
+
+def test_rows_with_an_empty_count_are_forecast_with_their_covariate(tmp_path, rng):
+    heat = np.r_[rng.normal(size=58), -2, 2]
+    counts = np.r_[rng.poisson(50 * np.exp(0.5 * heat[:58])), np.nan, np.nan]
+    table = pd.DataFrame({"day": pd.date_range("2024", periods=60), "n": counts, "heat": heat})
+    table.to_csv(tmp_path / "t.csv", index=False)
+    flags = [
+        "--count",
+        "n",
+        "--covariate",
+        "heat",
+        "--kernel",
+        "none",
+        "--out",
+        str(tmp_path / "o"),
+    ]
+    done = CliRunner().invoke(main.main, ["fit", str(tmp_path / "t.csv"), *flags])
+    assert "forecast total from 2024-02-28 to 2024-03-01" in done.output
+    ahead, means = pd.read_csv(tmp_path / "o" / "forecast.csv"), 50 * np.exp([-1, 1])
+    np.testing.assert_allclose(ahead["high"] - ahead["low"], 4 * np.sqrt(means), rtol=0.25)

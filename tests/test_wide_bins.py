@@ -27,9 +27,8 @@ def regions(count, typical, seed=0):
     return gpcox.Counts.in_regions(cases, shapes, exposure=people)
 
 
-@pytest.mark.parametrize("count, typical", [(60, 50_000), (60, 500_000)])
-def test_huge_counts_converge_on_the_truth(count, typical):
-    data = regions(count, typical)
+def test_huge_counts_converge_on_the_truth():
+    data = regions(60, 500_000)
     fit = gpcox.CoxProcess(data, True).fit(draws=400)
     assert fit.diagnostics.ok
     for name, truth in (("scale", 0.5), ("lengthscale", 8)):

@@ -66,6 +66,9 @@ def _groups(fit: Posterior, page: Figure) -> None:
         fit.plot(ax, group=group).set_title(text(group), loc="left")
         ax.legend([], frameon=False)
         ax.label_outer()
+        if len(fit.grid.shape) == 1:
+            ax.set_ylabel("")
+            page.supylabel(text(fit.unit), fontsize="medium")
     for ax in axes.flat[len(chosen) :]:
         ax.remove()
     if len(fit.grid.shape) > 1:
@@ -119,7 +122,9 @@ def pictures(
         )
     seasons = [name for name in components if name.startswith("season") and name not in terms]
     if timed and (seasons or "short" in components or triggered):
-        found["trend"] = Picture("The trend, without what passes", _per_bin(plots.trend))
+        found["trend"] = Picture(
+            "The trend, without seasons and short-lived changes", _per_bin(plots.trend)
+        )
     if timed:
         found["rate"] = Picture("The rate over time", _per_bin(plots.rate))
     if mapped:
@@ -127,7 +132,7 @@ def pictures(
         found["uncertainty"] = Picture("Its uncertainty", _one(plots.uncertainty_map), _TALL)
     for name in seasons:
         found[name] = Picture(
-            "A season, over its last two periods", functools.partial(_season, name)
+            f"The {name}, over its last two periods", functools.partial(_season, name)
         )
     if data.groups:
         caption = (

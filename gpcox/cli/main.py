@@ -56,7 +56,7 @@ def _check(flags: SimpleNamespace) -> None:
         (
             flags.forecast and not all(map(_is_raster, _named(flags))),
             "--forecast cannot know future covariates. Drop it, and add future rows with an empty "
-            "count: rate.csv then holds their forecast.",
+            "count, which are then forecast.",
         ),
         (len(set(_named(flags))) < len(_named(flags)), "Name each covariate only once."),
     ]

@@ -18,6 +18,7 @@ from gpcox.model.backtest import backtest
 from gpcox.posterior import findings, tables
 from gpcox.posterior.diagnostics import headline, listed
 from gpcox.posterior.estimate import significant
+from gpcox.posterior.future import unreported
 from gpcox.posterior.posterior import Posterior
 
 _FALSE_ALARM = 0.01
@@ -56,7 +57,8 @@ def _maps(model: Any) -> list[str]:
 
 def names(model: Any, asked: Asked) -> list[str]:
     """The files that `write` may make."""
-    own = ["forecast.csv", "backtest.csv"] * (asked.horizon is not None)
+    own = ["backtest.csv"] * (asked.horizon is not None)
+    own += ["forecast.csv"] * (asked.horizon is not None or not model.data.observed[..., -1].any())
     own += ["regions.csv"] * (model.data.regions is not None) + _maps(model)
     return [
         "report.html",
@@ -88,16 +90,21 @@ def _findings(fit: Posterior, asked: Asked, future: Any, tested: Any) -> list[st
         [] if asked.split is None else [findings.contrast(fit, asked.split)]
     )
     if future is not None:
-        lines.append(repr(dataclasses.replace(future.total(), name="forecast total")))
+        index = fit.data.frame.time_for("A forecast")
+        start, end = map(fit.data.frame.axes[index].show, future.bins.cuts[index][[0, -1]])
+        name = f"forecast total from {start} to {end}"
+        lines.append(repr(dataclasses.replace(future.total(), name=name)))
     if tested is not None:
         ours, naive = (row for _, row in tested.summary().iterrows())
+        verdict = "better" if ours.iloc[0] < naive.iloc[0] else "no better"
         lines.append(
-            f"In {tested['origin'].nunique()} past forecasts, a bin was missed by "
-            f"{significant(ours.iloc[0])} events on average, where repeating the last season or "
-            f"bin missed by {significant(naive.iloc[0])}. The 90% intervals held "
-            f"{ours['coverage']:.0%}."
+            f"In {tested['origin'].nunique()} trial forecasts of the past, it did {verdict} than "
+            f"repeating the last season or count: its mean error was {significant(ours.iloc[0])} "
+            f"events a bin, against {significant(naive.iloc[0])}. Its 90% intervals held "
+            f"{ours['coverage']:.0%} of the counts."
         )
-    lines += findings.triggering(fit) + findings.regions(fit) + findings.course(fit)
+    lines += findings.triggering(fit) + findings.groups(fit)
+    lines += findings.regions(fit) + findings.course(fit)
     series = fit.data.observed.reshape(fit.data.rows, -1).any(axis=0)
     if len(fit.grid.shape) == 1 and series.sum() > _HISTORY:
         lines += findings.alarm(fit.alarms(false_alarm=_FALSE_ALARM), _FALSE_ALARM)
@@ -125,18 +132,22 @@ def _tables(fit: Posterior, draft: Path) -> dict[str, Any]:
             _REGIONS, "risk"
         )
     if fit.data.groups:
-        found["By group"] = fit.by_group()
+        unit = fit.data.frame.axes[-1].unit or "unit"
+        caption = f"By group; growth is the change in the log of the rate per {unit}"
+        found["By group" if fit.data.frame.time is None else caption] = fit.by_group()
     units = {
         row: f"{row} ({unit})" for row in fit.summary().index if (unit := tables.unit_of(fit, row))
     }
-    found["Parameters"] = fit.summary().rename(units)
+    found["Parameters. Scales and coefficients are in logs of the rate"] = fit.summary().rename(
+        units
+    )
     return {caption: table.map(significant) for caption, table in found.items()}
 
 
 def write(fit: Posterior, out: Path, asked: Asked) -> str:
     """Fill the folder `out`, and return a summary for the terminal."""
-    future = None if asked.horizon is None else fit.forecast(asked.horizon)
-    tested = None if future is None else _backtest(fit, asked)
+    future = unreported(fit) if asked.horizon is None else fit.forecast(asked.horizon)
+    tested = None if asked.horizon is None else _backtest(fit, asked)
     answers = _findings(fit, asked, future, tested)
     problems, notes = (list(map(spelled, own)) for own in (fit.problems, fit.diagnostics.notes))
     out.mkdir(parents=True, exist_ok=True)

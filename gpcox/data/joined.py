@@ -33,6 +33,8 @@ def joined(old: Events | Counts, new: Any) -> Events | Counts:
 
 def _continued(old: Counts, values: Any, time: int) -> Counts:
     place, width = time - len(old.cuts), float(np.median(np.diff(old.cuts[time])))
+    if hasattr(values, "columns") and np.asarray(values).dtype == object:
+        raise TypeError("Give just the new counts, or read a table of new rows with gpcox.read.")
     values = [values] if np.ndim(values) == 0 else values
     bins = future_bins(old, width * (np.shape(values)[place] + 1.5))
     cuts = list(bins.cuts)

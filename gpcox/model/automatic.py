@@ -41,8 +41,11 @@ _EVENT_BINS = 4  # per event, in which their clumping is sought
 _TREND = ((0.5, 1.0), (0.6, 0.5))  # scale and length: it outlasts a forecast, and may bend
 _SHORT = ((0.3, 1.3), (1 / 30, 1.0))
 _BENEATH = ((0.2, 0.7), (0.25, 0.8))  # the one curve under triggering, which explains much change
-_CHANGES = (0.25, 0.7)  # how long a change to the map lasts
-_REGIONAL = (-1.4, 1.2)  # logit-normal, from a region's width to half the map's
+# Changes to a map reach and last at most so far. Longer ones belong to the trend or the lasting map,
+# and would need much padding.
+_CHANGES = (0.25, 1.0)
+_BOUNDED_SD = 1.2  # of the logit of a length scale between its bounds
+_REGIONAL = -1.4  # that logit's mean, for one between a region's width and half the map's
 # A rough term can pass for noise, and leave the dispersion free to wander towards 0. So where the
 # bins' scatter is well measured, the dispersion's prior is this share of it.
 _NOISE = (0.7, 0.3)
@@ -102,7 +105,7 @@ def choose(data: Any, options: Options) -> tuple[Options, str]:
     short = short and not triggering
     words = [
         ("events that trigger others", bool(triggering) and left),
-        ("a fading burst from before the window", getattr(triggering, "earlier", 0) is True),
+        ("a fading burst at the start", getattr(triggering, "earlier", 0) is True),
         ("a trend" if time is not None else "a smooth map", found.varies or ndim > 2),
         ("short-lived variation" if time is not None else "finer patches", found.layered),
         ("a lasting map and its changes", ndim > 1 and time is not None and not triggering),
@@ -165,19 +168,32 @@ def _kernel(
         size = dist.LogNormal(math.log(_SHORT[0][0]), _SHORT[0][1])
         kernel += Matern32(lengthscale=lasting, dims=space, name=free("map"))
         # As a product, its parameters act one by one, which makes the chains far quicker.
-        lasts = dist.LogNormal(math.log(_CHANGES[0] * span), _CHANGES[1])
-        changes: Kernel = Matern32(size, lasting, dims=space, name=free("interaction"))
+        reach = lasting or _bounded(0.0, _CHANGES[0] * _width(counts), 0.0)
+        changes: Kernel = Matern32(size, reach, dims=space, name=free("interaction"))
+        lasts = _bounded(0.0, _CHANGES[1] * span, 0.0)
         changes *= Matern32(1.0, lasts, dims=(time,), name="interaction_time")
         kernel = kernel + changes if changing else kernel
     return kernel
 
 
+def _width(counts: Counts) -> float:
+    """Of the map."""
+    spans = np.delete(
+        np.diff(counts.window.bounds), [] if counts.frame.time is None else counts.frame.time
+    )
+    return float(spans.prod() ** (1 / len(spans)))
+
+
+def _bounded(low: float, high: float, middle: float) -> Any:
+    """Logit-normal about `middle`."""
+    steps = [SigmoidTransform(), AffineTransform(low, high - low, unit_interval)]
+    return dist.TransformedDistribution(dist.Normal(middle, _BOUNDED_SD), steps)
+
+
 def _between_regions(counts: Counts) -> Any:
     """A prior on length scales that are longer than a region, whose own effect holds the rest."""
     side = math.sqrt(np.median([region.area for region in counts.regions]))
-    top = math.sqrt(np.diff(counts.window.bounds[:2]).prod()) / 2
-    steps = [SigmoidTransform(), AffineTransform(side, max(top - side, side), unit_interval)]
-    return dist.TransformedDistribution(dist.Normal(*_REGIONAL), steps)
+    return _bounded(side, max(_width(counts) / 2, 2 * side), _REGIONAL)
 
 
 def _series(first: Any, counts: Counts, time: int | None, step: Any = None) -> tuple[Series, float]:

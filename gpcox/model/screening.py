@@ -114,11 +114,15 @@ class Periodogram:
         straight[widths[0] : -after] = level
         both = scipy.fft.rfft([np.pad(level, widths, "reflect"), straight]) * inverse
         both = scipy.fft.irfft(both, len(straight))[:, widths[0] : -after] / inverse.mean()
-        both[1, [0, 1, -2, -1]] /= math.sqrt(6)  # going straight on has six times the variance
-        misses = np.choose(abs(both).argmin(axis=0), both) * seen
+        doubts = np.ones(both.shape)
+        doubts[1, [0, 1, -2, -1]] = math.sqrt(6)  # going straight on has six times the variance
+        closer = (abs(both) / doubts).argmin(axis=0)
+        misses = np.choose(closer, both) * seen
         usual = (np.median(abs(misses[seen])) / 0.6745) ** 2
         larger = self.counts * np.exp(np.clip(-misses, 0, 20))
-        scores = abs(misses) / np.sqrt(np.maximum(usual, 1 / (larger + 0.5)))
+        scores = (
+            abs(misses) / np.choose(closer, doubts) / np.sqrt(np.maximum(usual, 1 / (larger + 0.5)))
+        )
         beside = np.maximum(np.r_[0, scores[:-1]], np.r_[scores[1:], 0])
         counting = np.median(1 / (self.counts[seen] + 0.5))
         excess = float(usual - counting) * (usual > _BEYOND * counting)

@@ -64,4 +64,5 @@ class Detection(Observer):
 
     def predict(self, unknowns: Mapping[str, Array]) -> Array:
         chances = self._log_chances(unknowns)
-        return chances[1:] - jax.lax.cumlogsumexp(chances)[:-1]
+        chances -= chances[0]  # the largest, so the sums can neither overflow nor vanish
+        return chances[1:] - jnp.log(np.tri(_BANDS - 1, _BANDS) @ jnp.exp(chances))

@@ -15,6 +15,8 @@ from gpcox.posterior.trend import seasons
 
 POINTS = 2000  # more than a figure can show
 
+_WHOLE = 0.85  # of the usual width, from which a bin is shown beside a forecast
+
 
 def _curve(fit: Answers, ax: Any, group: Any, window: Any = None) -> tuple[Any, np.ndarray]:
     """The horizontal axis and the rate's draws.
@@ -228,14 +230,17 @@ def forecast(fit: Answers, future: Forecast, ax: Any = None, *, group: Any = Non
     x = along(ax, axis, midpoints(fit.data.cuts[index])[past])
     seen = _over_time(fit, fit.data.observed[None], group)[0] > 0
     counts = _over_time(fit, np.nan_to_num(fit.data.counts)[None], group)[0]
-    ax.plot(x, np.where(seen, counts, np.nan)[past], ".", color=INK, ms=4, label="data")
-    bands(ax, x, _expected(fit, group, past), [0.9], name="expected")
+    # A bin that the window cuts short would look like a plunge.
+    lengths = np.diff(fit.data.window.elapsed(index, fit.data.cuts[index]))
+    whole = np.where(lengths > _WHOLE * np.median(lengths), 1, np.nan)[past]
+    ax.plot(x, whole * np.where(seen, counts, np.nan)[past], ".", color=INK, ms=4, label="data")
+    bands(ax, x, whole * _expected(fit, group, past), [0.95], name="expected")
     shown = along(ax, axis, np.repeat(future.bins.cuts[index], 2)[1:-1])
     bands(
         ax,
         shown,
         np.repeat(values.reshape(fit.draws, len(ahead), -1).sum(2), 2, 1),
-        [0.5, 0.9],
+        [0.5, 0.95],
         ORANGE,
     )
     ax.set(ylabel="events per bin", ylim=(0, None))

@@ -39,7 +39,7 @@ def along(ax: Any, axis: Axis, x: Any) -> Any:
 
         ax.xaxis.update_units(values)
         locator = dates.AutoDateLocator()
-        days = "%a %d" if np.size(x) and np.ptp(x) < axis.length("16 days") else "%d"
+        days = "%a %d %b" if np.size(x) and np.ptp(x) < axis.length("16 days") else "%d %b"
         formats = ["%Y", "%b", days, "%H:%M", "%H:%M", "%S.%f"]
         zeros = ["", "%Y", days if "a" in days else "%b", "%a %d %b", "%H:%M", "%H:%M"]
         formatter = dates.ConciseDateFormatter(locator, formats=formats, zero_formats=zeros)

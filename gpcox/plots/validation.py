@@ -29,6 +29,7 @@ def zeros(result: Checks, ax: Any = None) -> Any:
     ax.hist(replicas, edges, color=BLUE, alpha=0.55, label="replicas")
     ax.axvline(observed[0], color=ORANGE, label="data")
     ax.set(xlabel="empty bins", yticks=[])
+    ax.set_xlim(min(edges[0], observed[0]) - 3, max(edges[-1], observed[0]) + 3)
     legend(ax)
     return ax
 

@@ -117,12 +117,15 @@ class Answers(Fit):
         return Estimate(growth, "growth rate", f"per {unit or 'unit'}")
 
     def doubling_time(self, at: Any = None, over: Any = None, group: Any = None) -> Estimate:
-        """At the `growth_rate`, and negative for halving. Use it only if that sign is clear.
+        """At the `growth_rate`, and negative for halving. A draw of the other sign never gets there.
 
-        `at` and `over` are as for `growth_rate`.
+        So if the direction is unclear, the interval ends at infinity. `at` and `over` are as for
+        `growth_rate`.
         """
         growth = self.growth_rate(at, over, group)
-        return Estimate(np.log(2) / growth.draws, "doubling time", f"{growth.unit[4:]}s")
+        sign = np.copysign(1, growth.median)
+        times = np.where(sign * growth.draws > 0, np.log(2) / growth.draws, sign * np.inf)
+        return Estimate(times, "doubling time", f"{growth.unit[4:]}s")
 
     def season_peak(self, name: str | None = None) -> Estimate:
         """When a season, by default the longest, is highest in the window's last period."""

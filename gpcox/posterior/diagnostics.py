@@ -138,7 +138,7 @@ def _draws(method: str, facts: dict[str, float]) -> Iterator[Finding]:
         if facts["unsolved"] != 0:
             yield _problem("Some draws' linear solves did not finish. Use method='nuts'.")
         return
-    kind = "Sampled by NUTS" if method == "nuts" else "Mended the Gaussian with exact steps"
+    kind = "Sampled by NUTS" if method == "nuts" else "Corrected the approximation by MCMC"
     yield _note(f"{kind}, {facts['exact_steps']:.0f} gradients a draw.")
     yield _note(error)
     remedy = "Use tighter priors, fewer terms or wider bins."

@@ -59,7 +59,9 @@ def quantiles(draws: np.ndarray, levels: Any) -> np.ndarray:
     for first in range(0, flat.shape[1], step):
         ranked = np.sort(np.ascontiguousarray(flat[:, first : first + step].T))
         low, high = ranked[:, below], ranked[:, above]
-        result[:, first : first + step] = (low + (place - below) * (high - low)).T
+        with np.errstate(invalid="ignore"):
+            between = low + (place - below) * (high - low)
+        result[:, first : first + step] = np.where(np.isinf(low) | (place == below), low, between).T
     return result.reshape(len(place), *draws.shape[1:])
 
 

@@ -15,6 +15,8 @@ from gpcox.terms.slope import Coefficient
 from gpcox.terms.step import Change
 
 _CLEAR = 0.025  # the probability of the other sign, under which a change is stated as a fact
+_EDGE = 0.03  # of the window; a peak this near to an end is no turning point
+_CALENDAR = {"day": ("daily", "%H:%M"), "week": ("weekly", "%A"), "year": ("yearly", "%d %B")}
 _SHARP = 0.5  # of the window or the period; a peak whose interval is wider says nothing
 
 
@@ -29,7 +31,7 @@ def effects(fit: Answers) -> list[str]:
             change = fit.effect(block.name)
             if change.draws.ndim == 1:
                 lines.append(repr(change.percent()))
-        elif block.points is not None and block.name in getattr(block, "covariates", ()):
+        elif block.points is not None and block.name in block.covariates and block.name != "region":
             lines.append(_extremes(fit, block.name))
         if isinstance(block, Change) and block.time is None:
             lines.append(repr(fit.when(block.name)))
@@ -40,10 +42,8 @@ def _extremes(fit: Answers, name: str) -> str:
     """A factor or a smooth in one number: where it is highest, against where it is lowest."""
     effect = fit.effect(name)
     (values,), order = effect.coords.values(), np.argsort(effect.median)
-    low, high = (
-        significant(value) if isinstance(value, float) and value % 1 else f"{value}".removesuffix(".0")
-        for value in np.asarray(values, object)[order[[0, -1]]]
-    )
+    ends = np.asarray(values, object)[order[[0, -1]]]
+    low, high = (significant(v).removesuffix(".00") if isinstance(v, float) else v for v in ends)
     ratio = effect.draws[:, order[-1]] / effect.draws[:, order[0]]
     title = f"effect of {name}, at its highest ({high}) over its lowest ({low})"
     return repr(Estimate(ratio, title, "times the rate"))
@@ -68,16 +68,27 @@ def regions(fit: Any) -> list[str]:
     ]
 
 
-def triggering(fit: Answers) -> list[str]:
-    if "branching" not in fit.free:
+def groups(fit: Any) -> list[str]:
+    if len(fit.data.groups or ()) < 2:
         return []
-    return [
-        repr(
-            Estimate(
-                100 * fit.parameters["branching"], "share of events that others triggered", "%"
-            )
-        )
-    ]
+    table = fit.by_group()
+    line = f"Of {len(table)} groups, the rate is highest in {table['rate'].idxmax()}"
+    line += f", at {significant(table['rate'].max() / table['rate'].min())} times the lowest."
+    if "growth" in table:
+        up, down = (table["growth_low"] > 0).sum(), (table["growth_high"] < 0).sum()
+        line += f" At the end, the trend is clearly rising in {up} and falling in {down}."
+    return [f"{line} The other findings are for all groups together."]
+
+
+def triggering(fit: Answers) -> list[str]:
+    lines = []
+    if "branching" in fit.free:
+        share = 100 * fit.parameters["branching"]
+        lines.append(repr(Estimate(share, "share of events that others triggered", "%")))
+    if "mark_productivity" in fit.free:
+        growth = np.exp(fit.parameters["mark_productivity"])
+        lines.append(repr(Estimate(growth, "offspring for a mark higher by 1", "times as many")))
+    return lines
 
 
 def course(fit: Answers) -> list[str]:
@@ -86,24 +97,39 @@ def course(fit: Answers) -> list[str]:
         return []
     growth, axis = fit.growth_rate(), fit.data.frame.axes[index]
     span, rising = np.ptp(fit.data.window.bounds[index]), float(growth.probability(0))
-    lines = [f"probability that the trend is rising at the end: {rising:.0%}"]
+    what = "the trend" if fit.cascade is None else "the background rate"
+    lines = [f"probability that {what} is rising at the end: {rising:.0%}"]
     # In a unit of time over which the change is large enough to read.
     unit = axis.unit or "unit"
     if axis.dated:
         units = ("year", "month", "week", "day", "hour", "minute", "second")
         unit = next((u for u in units if axis.length(u) < span / 5), "second")
     length = axis.length(unit) if axis.dated else 1.0
-    ratio = Estimate(np.exp(growth.draws * length), "growth of the trend at the end")
+    ratio = Estimate(np.exp(growth.draws * length), f"growth of {what} at the end")
     lines.append(repr(dataclasses.replace(ratio.percent(), unit=f"% per {unit}")))
     if min(rising, 1 - rising) < _CLEAR:
         name = "doubling time" if rising > 0.5 else "halving time"
         lines.append(repr(Estimate(np.log(2) / abs(growth.draws) / length, name, f"{unit}s")))
-    peaks = [(dataclasses.replace(fit.peak(), name="peak of the trend"), span)]
-    peaks += [(fit.season_peak(name), period) for name, period in trend.seasons(fit).items()]
-    for peak, room in peaks:
-        if np.ptp(np.quantile(peak.draws, [0.025, 0.975])) < _SHARP * room:
-            lines.append(repr(peak))
+    peak, bounds = fit.peak(), np.array(fit.data.window.bounds[index])
+    if np.ptp(np.quantile(peak.draws, [0.025, 0.975])) < _SHARP * span:
+        edges = np.array(["start", "end"])[abs(np.median(peak.draws) - bounds) < _EDGE * span]
+        named = repr(dataclasses.replace(peak, name=f"peak of {what}"))
+        lines.append(f"{what} is highest at the {edges[0]}" if len(edges) else named)
+    for name, period in trend.seasons(fit).items():
+        peak = fit.season_peak(name)
+        if np.ptp(ends := np.quantile(peak.draws, [0.5, 0.025, 0.975])) < _SHARP * period:
+            lines.append(_in_calendar(axis, period, ends) or repr(peak))
     return lines
+
+
+def _in_calendar(axis: Any, period: float, times: np.ndarray) -> str:
+    """The peak of a daily, weekly or yearly season, from its median and its interval."""
+    for unit, (kind, form) in _CALENDAR.items() if axis.dated else ():
+        if np.isclose(period, axis.length(unit)):
+            usual, *ends = (f"{time.item():{form}}" for time in axis.decode(times, clock=True))
+            doubt = f" (95% interval {ends[0]} to {ends[1]})" * (ends[0] != ends[1])
+            return f"peak of the {kind} season: {usual}{doubt}"
+    return ""
 
 
 def contrast(fit: Answers, split: Any) -> str:
@@ -122,9 +148,9 @@ def alarm(table: Any, false_alarm: float) -> list[str]:
     """Of the table that `Posterior.alarms` gives."""
     rate = f"a false-alarm rate of {false_alarm:.0%} a bin"
     lines = [
-        f"Alarm, at {rate}: {row.observed} events from {str(row.start).removesuffix(' 00:00:00')}"
+        f"Alarm, at {rate}: {row.observed} events in the bin that starts {str(row.start).removesuffix(' 00:00:00')}"
         + (f" in {row.group}" if "group" in table else "")
         + f", where the earlier bins predict {significant(row.low)} to {significant(row.high)}."
         for row in table[table["alarm"]].itertuples()
     ]
-    return lines or [f"The latest bin raises no alarm, at {rate}."]
+    return lines or [f"The latest count is not unusually high, at {rate}."]

@@ -62,6 +62,19 @@ class Forecast:
         return f"forecast counts, with 95% intervals\n{self.to_frame()!r}"
 
 
+def unreported(fit: Fit) -> Forecast | None:
+    """For the bins of a series after its last count, whose covariates the data give."""
+    data = fit.data
+    seen = data.observed.reshape(data.rows, -1).any(axis=0)
+    first = len(seen) - int(seen[::-1].argmax())
+    if len(data.cuts) > 1 or first == len(seen) or not (data.effort[..., first:] > 0).all():
+        return None
+    cuts = data.cuts[0][first:]
+    bins = Counts.blank(data, [cuts], data.window.along(0, *cuts[[0, -1]]))
+    expected = fit.collect(fit.expected())[..., first:]
+    return Forecast.of(bins, expected, fit.sample_counts(expected, 0))
+
+
 def forecast(fit: Fit, bins: Counts, covariates: Covariates, seed: int) -> Forecast:
     rates, effort = fit.background.rates(bins, covariates), bins.effort
     expected = fit.collect(lambda chunk: rates(chunk) * effort, effort.size)

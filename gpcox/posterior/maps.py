@@ -37,8 +37,8 @@ def by_region(fit: Answers, level: float, group: Any) -> Any:
     risk = rate if data.relative else rate / (counts.sum(1, keepdims=True) / effort.sum())
     table = {
         "observed": summed(np.nan_to_num(data.counts))[0].astype(int),
-        "expected": counts.mean(0),
-    }
+        "fitted": counts.mean(0),
+    } | ({"expected": effort} if data.relative else {})
     for name, draws in {"rate": rate, "risk": risk}.items():
         low, high = Estimate(draws, name).interval(level)
         table |= {name: draws.mean(axis=0), f"{name}_low": low, f"{name}_high": high}

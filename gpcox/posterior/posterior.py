@@ -39,8 +39,8 @@ class Posterior(Answers):
     def by_region(self, level: float = 0.95, group: Any = None) -> Any:
         """A pandas row per region, over all its periods and with its own effect.
 
-        `risk` is the relative risk, or else the rate over that of all regions. `exceedance` is the
-        probability that it is above 1.
+        `fitted` is its fitted count, and `risk` that over any `expected` one, or else its rate over
+        that of all regions. `exceedance` is the probability that the risk is above 1.
         """
         from gpcox.posterior import maps
 

@@ -32,6 +32,14 @@ def lasting(fit: F) -> F:
     Covariates that change in time go too, unless there is no GP, and so no other trend.
     """
     names, time = {*seasons(fit), "short"}, fit.data.frame.time_for("A trend")
+    # The groups' own curves are trend only if they are slow.
+    length = np.median(fit.parameters.get("group_lengthscale", np.inf))
+    if (
+        len(fit.grid.shape) == 1
+        and seasons(fit)
+        and length < _SPAN * np.ptp(fit.data.window.bounds)
+    ):
+        names.add("group")
     smooth = any(isinstance(b, Field) and b.name not in names for b in fit.blocks)
 
     def passes(block: Any) -> bool:
@@ -52,13 +60,16 @@ def lasting(fit: F) -> F:
         key: tuple(getattr(fit, key)[i] for i in kept) for key in ("blocks", "parts", "spectra")
     }
     whole, rest = (
-        totals.totals(f, None, None, None, None).sum(1)
-        for f in (fit, dataclasses.replace(fit, **own))
+        totals.totals(f, None, None, None, None) for f in (fit, dataclasses.replace(fit, **own))
     )
-    own["parts"] = tuple(
-        part + np.log(whole / rest)[:, None] if block.name == "intercept" else part
-        for block, part in zip(own["blocks"], own["parts"])
-    )
+    shared, parts = np.log(whole.sum(1) / rest.sum(1))[:, None], list(own["parts"])
+    for index, (block, spectrum) in enumerate(zip(own["blocks"], own["spectra"])):
+        if block.name == "intercept":
+            parts[index] = parts[index] + shared
+        if block.name == "group_level" and "group" in names:
+            apart = np.nan_to_num(np.log(whole / rest) - shared)
+            parts[index] = parts[index] + apart / spectrum.reshape(-1, 1)
+    own["parts"] = tuple(parts)
     return dataclasses.replace(fit, **own)
 
 
