@@ -12,11 +12,14 @@ import numpy as np
 import pytest
 
 import gpcox
+from gpcox.backend import cores
 from gpcox.inference import nested
 
 ROOT = Path(__file__).parent.parent
 sys.path.insert(0, str(ROOT / "benchmarks"))
 matplotlib.use("agg")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    cores.CORES = 1
 
 
 def approximate(model, rng):

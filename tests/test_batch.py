@@ -42,6 +42,7 @@ def workers(monkeypatch):
     monkeypatch.setattr(cores, "CORES", 2)
 
 
+@pytest.mark.slow
 def test_workers_give_what_a_loop_gives():
     subprocess.run([sys.executable, "-c", SCRIPT], check=True, timeout=240)
 

@@ -14,9 +14,16 @@ import gpcox
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize(
-    "page", [p for p in PAGES if "```python" in p.read_text("utf-8")], ids=lambda p: p.name
-)
+EXAMPLES = [
+    pytest.param(
+        page, id=page.name, marks=[pytest.mark.slow] * (page.stem in ("recipes", "numpyro"))
+    )
+    for page in PAGES
+    if "```python" in page.read_text("utf-8")
+]
+
+
+@pytest.mark.parametrize("page", EXAMPLES)
 def test_examples_run(page, tmp_path):
     assert runpy.run_path(str(ROOT / "scripts" / "draw_docs.py"))["run"](page, tmp_path) > 0
 

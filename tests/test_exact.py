@@ -37,6 +37,7 @@ def test_derivative_blocks_and_their_gradients_match_closed_forms(x64, rng):
 
 
 @pytest.mark.parametrize("nu", [1.5, 2.5, 3.2])
+@pytest.mark.slow
 def test_slopes_inform_values_and_are_predicted(nu):
     x = np.linspace(0, 5, 40)
     kernel, y = k.Matern(1.0, 2.0, nu=nu), np.r_[0.0, np.cos(x)]
@@ -63,6 +64,7 @@ def test_repeated_inputs_without_noise():
     assert sd.max() < 1e-4
 
 
+@pytest.mark.slow
 def test_optimum_matches_scikit_learn_and_numpyro(rng, x64):
     x = rng.uniform(0, 10, 60)
     y = np.sin(x) + 0.2 * rng.normal(size=60)

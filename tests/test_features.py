@@ -100,6 +100,7 @@ def test_linear_and_brownian_terms_extrapolate():
 
 
 @pytest.mark.parametrize("method", ["mgvi", "nuts", "joint-mgvi", "map"])
+@pytest.mark.slow
 def test_every_method_takes_every_feature_at_once(method, rng):
     x, level = rng.normal(size=60), np.array([[20.0], [60.0]])
     mean = level * np.exp(0.4 * x + 0.5 * np.sin(2 * np.pi * (np.arange(60) + 0.5) / 12))

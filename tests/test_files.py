@@ -207,6 +207,7 @@ with multiprocessing.get_context("fork").Pool(1) as pool:
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+@pytest.mark.slow
 def test_a_forked_child_fits_in_numpy_and_refuses_jax():
     status, printed = script(FORK)
     assert status == 0 and "[12, " in printed and "forked process" in printed

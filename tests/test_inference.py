@@ -110,6 +110,7 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
 def test_the_chains_force_against_autodiff_in_numpy_and_compiled(name, x64, rng, monkeypatch):
     fit = approximate(MODELS[name](), rng)
     problem, whitening, table = fit.centre.problem, Whitening.of(fit), Table.of(fit)
@@ -204,6 +205,7 @@ def test_default_fit_meets_the_references(name, seed):
     assert ("exact_steps" in fit.diagnostics.facts) == (name != "dense")
 
 
+@pytest.mark.slow
 def test_nuts_meets_a_reference_with_real_chains():
     import arviz as az
 

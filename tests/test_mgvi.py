@@ -61,6 +61,7 @@ def test_a_linear_gaussian_model_is_exact(kind, rng, x64):
         (lambda b: dist.Gamma(3.0, jnp.exp(b)), dist.TruncatedNormal(high=0.0)),
     ],
 )
+@pytest.mark.slow
 def test_one_parameter_against_quadrature(law, prior, x64):
     y = law(0.7).sample(KEY, (10,))
     draws = draws_of(lambda: sample("y", law(sample("b", prior)), obs=y))["b"]

@@ -32,6 +32,7 @@ def distance(draws, exact):
 
 
 @pytest.mark.parametrize("whitened", [False, True])
+@pytest.mark.slow
 def test_a_process_runs_under_nuts(process, whitened):
     model, exact = process
     mcmc = MCMC(
@@ -45,6 +46,7 @@ def test_a_process_runs_under_nuts(process, whitened):
     assert mcmc.get_samples()["scale"].shape == (500,)
 
 
+@pytest.mark.slow
 def test_a_process_runs_under_svi_and_predictive(process):
     model, exact = process
     guide = autoguide.AutoNormal(model, init_loc_fn=numpyro.infer.init_to_median)
@@ -74,6 +76,7 @@ np.save(out, [fit.expected_counts() for fit in fits])
 """
 
 
+@pytest.mark.slow
 def test_several_devices_and_processes_agree_with_one(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -27,6 +27,7 @@ def covers(estimate, truth, level=0.998):
 
 
 @pytest.mark.parametrize("name", pieces.PIECES)
+@pytest.mark.slow
 def test_each_piece_meets_long_nuts(name):
     measures = pieces.measures(name)
     assert references.passes(measures), measures
@@ -65,6 +66,7 @@ def test_the_engine_numpyro_and_the_answers_evaluate_one_model(name, x64, tmp_pa
 
 
 @pytest.mark.parametrize("method", ["nuts", "joint-mgvi", "map"])
+@pytest.mark.slow
 def test_every_method_takes_the_new_pieces_at_once(method, rng):
     classes = np.arange(60) % 2
     counts = rng.poisson(30 * 2.0**classes * (1 + 2 * (X > 25)) + 10).astype(object)
@@ -186,6 +188,7 @@ def test_small_regions_are_resolved(rng):
     assert (abs(expected - counts) < 1.5 * np.sqrt(counts))[-4:].all()
 
 
+@pytest.mark.slow
 def test_short_watches_are_resolved(rng):
     starts = np.array([1000.0, 4000, 7000])
     hours = np.r_[rng.random(300), 1 + rng.random(30)]
@@ -267,6 +270,7 @@ def test_overlapping_plots_count_their_shared_ground_twice():
         ("exponential", lambda d: np.exp(-d / 0.4)),
     ],
 )
+@pytest.mark.slow
 def test_detection_recovers_the_density(form, chance, rng):
     points = rng.uniform((0, -1), (10, 1), (4000, 2))
     points = points[rng.random(4000) < chance(abs(points[:, 1]))]

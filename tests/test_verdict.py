@@ -47,6 +47,7 @@ def test_chains_that_do_not_mix(reason, crawling):
     assert not refused(CoxProcess(SMALL), reason).diagnostics.converged
 
 
+@pytest.mark.slow
 def test_nuts_chains_that_disagree(monkeypatch):
     monkeypatch.setattr(adaptation, "after_step", lambda tuning, *_: tuning._replace(step=1e-4))
     monkeypatch.setattr(settings, "LONGEST_RUN", 1)
@@ -167,6 +168,7 @@ def test_the_gaussian_is_measured_before_it_is_used(monkeypatch):
     assert "drift" in CoxProcess(rough, k.Matern12(3.0, 1.0)).fit().diagnostics.facts
 
 
+@pytest.mark.slow
 def test_kept_draws_of_long_chains_share_one_tuning(monkeypatch):
     runs, extended = [], chains.Run.extended
 

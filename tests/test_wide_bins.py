@@ -27,6 +27,7 @@ def regions(count, typical, seed=0):
     return gpcox.Counts.in_regions(cases, shapes, exposure=people)
 
 
+@pytest.mark.slow
 def test_huge_counts_converge_on_the_truth():
     data = regions(60, 500_000)
     fit = gpcox.CoxProcess(data, True).fit(draws=400)
@@ -40,6 +41,7 @@ def test_huge_counts_converge_on_the_truth():
     assert scores.std() == pytest.approx(1, abs=0.04)
 
 
+@pytest.mark.slow
 def test_sheared_chains_agree_with_straight_ones(monkeypatch):
     kernel = k.Matern32(dist.LogNormal(-0.5, 0.3), dist.LogNormal(2, 0.3))
     model, points = (
@@ -90,6 +92,7 @@ def test_a_narrow_bin_with_a_rate_of_its_own_gets_a_cell():
     np.testing.assert_allclose(fit.expected_counts().mean(axis=0), deaths, rtol=0.02)
 
 
+@pytest.mark.slow
 def test_so_does_one_that_stands_out_only_within_its_group():
     deaths = np.array([[1000, 400, 1500, 6000], [1000, 3800, 2500, 2000]])
     data = gpcox.Counts(deaths, [0, 5, 15, 25, 45], groups="ab")

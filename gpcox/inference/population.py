@@ -51,6 +51,10 @@ def sample(
     count = size(fit.centre.problem.traits, len(covariance), draws)
     chains = Chains.of(fit, devices.round_up(count), rng, nuts=False)  # spare ones are not used
     tuning = adaptation.init(fit.centre.t, covariance, settings.ACCEPTANCE[fit.wide])
+    # A rival explanation of the mean that the data hardly test has a long tail, slow to fill.
+    rivals = np.sqrt(np.diag(covariance))[list(fit.centre.problem.traits.mean_parameters)]
+    if rivals.size and rivals.min() > settings.UNTESTED:
+        tuning = tuning._replace(length=settings.LONG_LENGTH, target=settings.ACCEPTANCE[1])
     return rounds(chains, count, tuning, draws, report, dtype)
 
 

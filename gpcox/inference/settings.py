@@ -86,6 +86,7 @@ RETUNE_ABOVE = 2.5  # if a round must be this many times longer, better tuning i
 FIRST_STEP, LONGEST_STEP = 0.4, 1.0  # radians of a standard normal's rotation
 FIRST_REACH = 0.4  # the change in log amplitude at which chains start, at most
 FIRST_LENGTH = 2.0  # of a trajectory; a little over a quarter turn gives independent draws
+UNTESTED, LONG_LENGTH = 0.3, 10.0  # a parameter's sd over its prior's, and the length it calls for
 MOST_STEPS = 1024  # in a trajectory, as in Stan
 JITTER = (0.5, 1.2)  # varied steps break resonances, and let a chain out of a tight corner
 ACCEPTANCE = (0.8, 0.9)  # for a narrow posterior, and a wide one

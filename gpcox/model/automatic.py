@@ -41,8 +41,8 @@ _EVENT_BINS = 4  # per event, in which their clumping is sought
 _TREND = ((0.5, 1.0), (0.6, 0.5))  # scale and length: it outlasts a forecast, and may bend
 _SHORT = ((0.3, 1.3), (1 / 30, 1.0))
 _BENEATH = ((0.2, 0.7), (0.25, 0.8))  # the one curve under triggering, which explains much change
-# Changes to a map reach and last at most so far. Longer ones belong to the trend or the lasting map,
-# and would need much padding.
+# Changes to a map reach and last at most so far, in windows. Longer ones belong to the trend or
+# the lasting map, and would need much padding.
 _CHANGES = (0.25, 1.0)
 _BOUNDED_SD = 1.2  # of the logit of a length scale between its bounds
 _REGIONAL = -1.4  # that logit's mean, for one between a region's width and half the map's

@@ -117,7 +117,7 @@ class Answers(Fit):
         return Estimate(growth, "growth rate", f"per {unit or 'unit'}")
 
     def doubling_time(self, at: Any = None, over: Any = None, group: Any = None) -> Estimate:
-        """At the `growth_rate`, and negative for halving. A draw of the other sign never gets there.
+        """At the `growth_rate`, and negative for halving. A draw of the other sign is infinite.
 
         So if the direction is unclear, the interval ends at infinity. `at` and `over` are as for
         `growth_rate`.

@@ -148,7 +148,8 @@ def alarm(table: Any, false_alarm: float) -> list[str]:
     """Of the table that `Posterior.alarms` gives."""
     rate = f"a false-alarm rate of {false_alarm:.0%} a bin"
     lines = [
-        f"Alarm, at {rate}: {row.observed} events in the bin that starts {str(row.start).removesuffix(' 00:00:00')}"
+        f"Alarm, at {rate}: {row.observed} events in the bin that starts "
+        + str(row.start).removesuffix(" 00:00:00")
         + (f" in {row.group}" if "group" in table else "")
         + f", where the earlier bins predict {significant(row.low)} to {significant(row.high)}."
         for row in table[table["alarm"]].itertuples()

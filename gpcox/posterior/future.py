@@ -65,7 +65,7 @@ class Forecast:
 def unreported(fit: Fit) -> Forecast | None:
     """For the bins of a series after its last count, whose covariates the data give."""
     data = fit.data
-    seen = data.observed.reshape(data.rows, -1).any(axis=0)
+    seen: Any = data.observed.reshape(data.rows, -1).any(axis=0)
     first = len(seen) - int(seen[::-1].argmax())
     if len(data.cuts) > 1 or first == len(seen) or not (data.effort[..., first:] > 0).all():
         return None
