@@ -1,6 +1,6 @@
 """Rich models, each fitted cold in a fresh process: the automatic model, and one written by hand.
 
-    python benchmarks/rich.py DATA_FOLDER SERIES_FOLDER [NAME ...] [--mgcv]
+    python benchmarks/rich.py DATA_FOLDER SERIES_FOLDER [NAME ...]
 
 The time includes imports, and building the data and the model.
 """

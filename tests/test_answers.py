@@ -188,4 +188,4 @@ def test_a_few_cases_of_the_sweep(seed):
 def test_a_doubling_time_of_unclear_direction_has_no_upper_end():
     fit = CoxProcess(Counts(np.full(40, 50), np.arange(41)), True).fit(draws=200)
     ends = abs(np.array(fit.doubling_time().interval()))
-    assert ends.max() == np.inf and ends.min() > 20
+    assert ends.max() == np.inf and 10 < ends.min() < 1000

@@ -212,7 +212,7 @@ def test_what_the_rows_of_those_files_mean(published):
     assert wide.shape == (3, 40) and wide.counts[0, :3].tolist() == [11, 2, 11]
     masked, trials = (pd.read_csv(FILES / f"{n}.csv") for n in ("masked_times", "silent_trials"))
     with pytest.raises(ValueError, match="missing"):
-        gpcox.Events(np.ma.masked_equal(masked["time"], 99999))
+        gpcox.Events(np.ma.masked_equal(masked["time"].to_numpy(), 99999))
     labels = pd.Categorical(trials["trial"], range(10))
     assert gpcox.Events(trials["time"], (0, 1), trials=labels).trials == 10
 

@@ -176,11 +176,10 @@ def _parse(text: pd.Series, form: str) -> pd.Series:
     if not form and dates.isna().any():
         # Month names and the like. Without a full year, a parser would guess.
         rest = text[unread := (dates.isna() & text.str.contains(r"\d{4}")).to_numpy(bool)]
-        leap = rest.str.contains(r"\d:\d\d:60|[ T]24:00").to_numpy(
-            bool
-        )  # roundings of the next instant
+        # Second 60 and hour 24 stand for the next instant.
+        leap = rest.str.contains(r"\d:\d\d:60|[ T]24:00").to_numpy(bool)
         rest = rest.str.replace(r"(\d:\d\d):60", r"\1:59", regex=True)
-        rest = rest.str.replace(r"([ T])24:00(:00)?", r"\g<1>23:59:59", regex=True)
+        rest = rest.str.replace(r"[ T]24:00(:00)?", " 23:59:59", regex=True)
         # The parser would read GMT+0200 the POSIX way, as two hours behind.
         rest = rest.str.replace(r"(?:GMT|UTC)([+-]\d+)(?: \(.*\))?", r" \1", regex=True)
         rest = rest.str.replace(r"(?i)^(\d{4})[- ]q(\d)$", r"\1Q\2", regex=True)
