@@ -110,6 +110,7 @@ def choose(data: Any, options: Options) -> tuple[Options, str]:
         ("short-lived variation" if time is not None else "finer patches", found.layered),
         ("a lasting map and its changes", ndim > 1 and time is not None and not triggering),
         ("a lasting map", ndim > 1 and bool(triggering)),
+        ("a smooth background", ndim == 1 and bool(triggering)),
         *((f"a season of {period}", not stated) for period in periods),
         ("dates that stand out each year", "dates" in added),
         ("effects of the regions", "region" in added),
