@@ -93,6 +93,10 @@ def rounds(
         allowed = settings.DIVERGENCES * (settings.EARLY_DIVERGENCES if before is None else 1)
         if infos.diverging[~stuck].sum() > allowed * infos.diverging.size:
             longer = adaptation.stricter(longer)
+            # The rate and the share that is seen can trade off along a curved ridge. If that threw
+            # the starts, short trajectories would creep along it too slowly to show a drift.
+            if traits.observers and before is None:
+                longer = longer._replace(length=settings.LONG_LENGTH, trial=None)
         tuning = chains.adopt(adaptation.after_window(longer, trace[:, length // 2 :, :free]))
         length = first if retuned or before is None else math.ceil(length * settings.GROWTH[0])
         run, before = run.emptied(), trace

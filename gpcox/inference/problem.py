@@ -46,6 +46,7 @@ class Traits:
     grouped: tuple[tuple[int, int], ...]  # ranges of latents that are theirs, one after another
     noise_parameters: tuple[int, ...]  # the parameters of the likelihoods
     mean_parameters: tuple[int, ...] = ()  # those of them that move the mean, and not the scatter
+    observers: bool = False  # whether unknowns stand between the rate and what is seen of it
     compilable: bool = True  # whether JAX can trace the problem
 
 

@@ -113,6 +113,7 @@ def choose(data: Any, options: Options) -> tuple[Options, str]:
         ("a smooth background", ndim == 1 and bool(triggering)),
         *((f"a season of {period}", not stated) for period in periods),
         ("dates that stand out each year", "dates" in added),
+        ("a level and a curve for each group", counts.rows > 1),
         ("effects of the regions", "region" in added),
         ("noise in each bin" + " with outliers" * bool(found.wild.any()), noisy),
     ]

@@ -66,12 +66,14 @@ class Model(Module):
         straight = all(prior.straight for basis in scalars for prior in basis.priors)
         held = [first + i for basis, first in zip(bases, ends) if basis.leaps for i in (0, 1)]
         linear = straight and all(predictor.linear for predictor in predictors)
+        observers = any(predictor.stages for predictor in predictors)
         traits = Traits(
             size=ends[-1],
             bins=outputs[-1],
             width=max(ends[-1], outputs[-1], sum(math.prod(p.sum.shape) for p in predictors)),
             linear=linear,
-            sheet=not (linear or held or any(predictor.stages for predictor in predictors)),
+            sheet=not (linear or held or observers),
+            observers=observers,
             held=tuple(held),
             watched=tuple(watched),
             groups=max(basis.copies for basis in bases),
