@@ -272,3 +272,8 @@ def test_one_wild_count_moves_neither_the_rate_nor_the_forecast(usual, wild, rng
     np.testing.assert_allclose(
         np.median(fit.rate([20.5, 55]), axis=0), np.delete(counts, 20).mean(), rtol=0.25
     )
+
+
+def test_a_few_ties_by_rounding_are_no_clumps(rng):
+    seconds = rng.integers(40_000, size=4000).astype("m8[s]")
+    assert CoxProcess(Events(np.datetime64("2020") + seconds)).fit(draws=100).check().ok

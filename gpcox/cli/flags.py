@@ -124,7 +124,7 @@ GROUPS = {
         ),
         _flag("--decimal", None, "The decimal mark.", type=Choice([".", ","])),
         _flag("--encoding", "NAME", "Default: UTF-8.", default="utf-8-sig"),
-        _flag("--sheet", "NAME", "Of a workbook. Default: the first."),
+        _flag("--sheet", "NAME", "Of a workbook. Default: the first with data."),
     ],
     "The computation": [
         _flag(

@@ -204,14 +204,19 @@ class Events:
         spread.unwatched = self.unwatched
         return spread
 
+    def only(self, rows: np.ndarray) -> Events:
+        """Some of the events, in the same window."""
+        some = copy.copy(self)
+        some._store(
+            self.x[rows], self.member[rows], None if self.marks is None else self.marks[rows]
+        )
+        return some
+
     def before(self, end: float) -> Events:
         """Those before a time, in model coordinates along the last axis."""
-        early, pairs = copy.copy(self), self.window.intervals[-1]
-        kept, pairs = self.x[:, -1] < end, np.minimum(pairs[pairs[:, 0] < end], end)
+        early, pairs = self.only(self.x[:, -1] < end), self.window.intervals[-1]
+        pairs = np.minimum(pairs[pairs[:, 0] < end], end)
         early.window = Window((*self.window.intervals[:-1], pairs), self.window.polygon)
-        early._store(
-            self.x[kept], self.member[kept], None if self.marks is None else self.marks[kept]
-        )
         if self.unwatched:
             kept = self.unwatched[0][:, -1] < end
             early.unwatched = tuple(None if own is None else own[kept] for own in self.unwatched)

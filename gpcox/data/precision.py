@@ -8,6 +8,7 @@ from gpcox.data.axes import Axis, Frame
 from gpcox.data.windows import Window, bin_index, slack
 
 _CALENDAR = {"Y": "1 year", "M": "1 month", "D": "1 day", "h": "1 hour", "m": "1 minute"}
+_TIED = (0.005, 0.1)  # the share of tied events from which a step matters, and is surely there
 _SHORT_GAP = 0.25  # the quantile of the gaps over which a tie is spread
 
 
@@ -33,11 +34,15 @@ def tick(axis: Axis, x: np.ndarray) -> str | float | None:
 
 
 def _lattice(x: np.ndarray) -> float | None:
-    """The common step of heavily tied values."""
+    """The common step of values that are often tied."""
     values = np.unique(x)
-    if len(values) < 5 or len(values) > 0.9 * len(x):
+    if len(values) < 5:
         return None
-    gaps = np.diff(values)
+    gaps, ties = np.diff(values), len(x) - len(values)
+    # A few ties come of rounding if gaps of one step are commoner still.
+    by_chance = _TIED[0] * len(x) < ties < np.count_nonzero(gaps < 1.5 * gaps.min())
+    if ties < _TIED[1] * len(x) and not by_chance:
+        return None
     for divisor in range(1, 8):
         step = gaps.min() / divisor
         multiples = np.rint(gaps / step)

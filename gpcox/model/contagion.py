@@ -78,13 +78,19 @@ def _pieces(ticks: np.ndarray, pace: np.ndarray, total: float, count: int) -> Pa
 def test(events: Events, periods: Sequence[float]) -> Finding:
     if len(events.frame.axes) > 1 or events.trials > 1 or len(events) < _FEWEST:
         return Finding(False, False)
-    events = events.spread(untie=True)
     group = int(np.bincount(events.member).argmax())
-    times, (start, end) = events.x[events.member == group, 0], events.window.bounds[0]
-    if len(times) > _MOST:
-        first = _MOST * (np.diff(times[::_MOST]).argmin())  # the densest stretch
-        times = times[first : first + _MOST]
-        start, end = times[0] if first else start, times[-1]
+    start, end = events.window.bounds[0]
+    rows = np.flatnonzero(events.member == group)
+    if len(rows) > _MOST:  # the densest stretch, with as many before it for a history
+        first = _MOST * np.diff(events.x[rows[::_MOST], 0]).argmin()
+        start, end = events.x[rows[first], 0] if first else start, events.x[rows[first + _MOST], 0]
+        events = events.only(rows[max(first - _MOST, 0) : first + _MOST])
+    events = events.spread(untie=True)
+    times = events.x[(events.member == group) & (events.x[:, 0] >= start), 0]
+    if end < events.window.bounds[0][1]:
+        times = times[times < end]
+    if len(times) < _FEWEST:
+        return Finding(False, False)
     past = Past.of(Triggering().resolve(events, Parameters()), group, events)
     window = Window((events.window.intervals[0].clip(start, end),))
     triggered = past.at(times[:, None]), past.reach(window).ravel()

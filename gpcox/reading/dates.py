@@ -190,8 +190,9 @@ def _parse(text: pd.Series, form: str) -> pd.Series:
 
 def _to_iso(column: pd.Series, request: Request) -> pd.Series:
     """Rewrite 31/12/2020 and 12/31/2020 as 2020-12-31, in one order for the whole column."""
-    ordered = column[
-        column.str.contains(r"(?:^|[\s,])\d{1,2}[-./] ?\d{1,2}[-./] ?\d{4}").to_numpy(bool)
+    other = column[~column.str.match(r"\d{4}-").to_numpy(bool)]  # far quicker than the search
+    ordered = other[
+        other.str.contains(r"(?:^|[\s,])\d{1,2}[-./] ?\d{1,2}[-./] ?\d{4}").to_numpy(bool)
     ]
     if ordered.empty:
         return column

@@ -93,8 +93,10 @@ def _workbook(path: Path, request: Request) -> pd.DataFrame:
 
     try:
         book = CalamineWorkbook.from_path(path)
-        name = request.sheet or book.sheet_names[0]
-        rows = book.get_sheet_by_name(name).to_python(skip_empty_area=False)
+        for name in [request.sheet] if request.sheet else book.sheet_names:
+            rows = book.get_sheet_by_name(name).to_python(skip_empty_area=False)
+            if any(not isinstance(cell, str) or _VALUE.fullmatch(cell) for r in rows for cell in r):
+                break  # past any cover sheet of words alone
     except CalamineError as error:
         raise ValueError(
             f"{path.name} is no readable workbook, or lacks that sheet: {error}"
