@@ -82,6 +82,7 @@ def rounds(
             left = chains.runs_left(infos)
             widening = convergence.widening(before[..., :free], trace[..., :free])
             steady = convergence.settled(facts) and not rough and widening <= settings.WIDENING
+            left += settings.GRACE * (steady and shortfall < settings.GRACE)
             if left < 1 or length >= settings.LONGEST_RUN or (steady and shortfall <= 1):
                 break
             if steady and (shortfall < settings.RETUNE_ABOVE or not retuned):

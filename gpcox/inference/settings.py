@@ -80,6 +80,7 @@ CHANCE = 2.0  # standard errors of a drift that may be chance
 DRIFT = 0.2  # sd between rounds, beyond that; what is still to come is about half as much
 WIDENING = 0.03  # of a parameter's log sd between rounds; more means that a tail is still filling
 MEMORY = 0.7  # the correlation across a round, over which a drift could hide
+GRACE = 1.5  # a round that falls short by less than this factor may overrun the budget to finish
 RETUNE_ABOVE = 2.5  # if a round must be this many times longer, better tuning is cheaper
 
 # Adaptation.
